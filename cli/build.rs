@@ -1,0 +1,51 @@
+//! Builds the programs that run on a node, so that they travel inside `ashlar`.
+//!
+//! They need other flags than the host's program (static, their own profile), which one Cargo run cannot
+//! give. So this starts a second one. Nothing here relies on a `.cargo/config.toml`, which
+//! `cargo install` does not read.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+const PROGRAMS: [&str; 2] = ["ashlar-init", "ashlar-role-manager"];
+const SOURCES: [&str; 6] = ["Cargo.lock", "Cargo.toml", "api", "formats", "init", "role-manager"];
+
+fn main() {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
+    let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").expect("Cargo sets CARGO_MANIFEST_DIR"));
+    let workspace = package.parent().expect("the package is in a workspace");
+
+    // Clippy links nothing, so it has no use for the programs.
+    if env::var("RUSTC_WORKSPACE_WRAPPER").is_ok_and(|wrapper| wrapper.contains("clippy")) {
+        println!("cargo::rerun-if-changed=build.rs");
+        for program in PROGRAMS {
+            fs::write(out.join(program), "").expect("OUT_DIR is writable");
+        }
+        return;
+    }
+
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
+    }
+    // OUT_DIR is TARGET_DIR/PROFILE/build/PACKAGE/out. Debug and release builds share one guest build.
+    let target_dir = out.ancestors().nth(4).unwrap_or(&out).join("guest");
+    build(workspace, &target_dir);
+    for program in PROGRAMS {
+        fs::copy(target_dir.join(TARGET).join("guest").join(program), out.join(program))
+            .expect("the guest build made its programs");
+    }
+}
+
+fn build(workspace: &Path, target_dir: &Path) {
+    let status = Command::new(env::var_os("CARGO").expect("Cargo sets CARGO"))
+        .current_dir(workspace)
+        .args(["build", "--locked", "--profile", "guest", "--target", TARGET, "--target-dir"])
+        .arg(target_dir)
+        .args(PROGRAMS.iter().flat_map(|program| ["--package", program]))
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .status()
+        .expect("Cargo can be started");
+    assert!(status.success(), "building {} failed; the cause is above", PROGRAMS.join(" and "));
+}

@@ -1,1 +1,25 @@
-//! Placeholder.
+//! What two of Ashlar's programs must agree on byte for byte.
+//!
+//! Everything that is stored carries a format version. Readers on a node ignore fields that they do not
+//! know, so that what a newer version wrote never stops an older one.
+
+pub mod cmdline;
+pub mod control;
+pub mod disk;
+pub mod fat;
+pub mod image;
+pub mod install;
+pub mod job;
+pub mod modules;
+pub mod netboot;
+pub mod network;
+pub mod node_config;
+pub mod pcr;
+pub mod release;
+pub mod service;
+pub mod signed;
+pub mod status;
+pub mod storage;
+pub mod text;
+pub mod units;
+pub mod verity;

@@ -1,0 +1,68 @@
+//! The command line. Results go to stdout; progress and logs go to stderr.
+
+mod examine;
+mod flash;
+mod machines;
+mod netboot;
+mod node;
+mod project;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::report;
+
+/// Builds, boots and operates signed, immutable Linux images.
+#[derive(Parser)]
+#[command(name = "ashlar", version)]
+struct Cli {
+    #[command(flatten)]
+    context: Context,
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// What every command takes.
+#[derive(Args)]
+struct Context {
+    /// The project's folder. Other paths stay relative to the current one
+    #[arg(short = 'C', global = true, value_name = "DIR", default_value = ".")]
+    dir: PathBuf,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Project(project::Command),
+    #[command(flatten)]
+    Examine(examine::Command),
+    #[command(flatten)]
+    Machines(machines::Command),
+    #[command(flatten)]
+    Flash(flash::Command),
+    #[command(flatten)]
+    Netboot(netboot::Command),
+    #[command(flatten)]
+    Node(node::Command),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { context, command } = Cli::parse();
+    let result = match command {
+        Command::Project(command) => project::run(&context, command),
+        Command::Examine(command) => examine::run(&context, command),
+        Command::Machines(command) => machines::run(&context, command),
+        Command::Flash(command) => flash::run(&context, command),
+        Command::Netboot(command) => netboot::run(&context, command),
+        Command::Node(command) => node::run(&context, command),
+    };
+    result.unwrap_or_else(|error| {
+        report::error(&error);
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,5 @@
+//! Errors and progress, on stderr.
+
+pub fn error(error: &anyhow::Error) {
+    eprintln!("error: {error:#}");
+}

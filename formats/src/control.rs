@@ -1,0 +1,88 @@
+//! Init's control socket.
+//!
+//! A client connects, writes one [`Call`] as a line of JSON, and reads [`Reply`] lines until init closes the
+//! connection. Only root can connect.
+
+use serde::{Deserialize, Serialize};
+
+use crate::node_config::ConfigRequest;
+use crate::service::Services;
+use crate::storage::StorageRequest;
+
+pub const VERSION: u32 = 1;
+pub const SOCKET_PATH: &str = "/run/ashlar/init.sock";
+/// The longest line that init reads.
+pub const MAX_CALL_SIZE: u64 = 4 << 20;
+/// Each service has a cgroup of its own name in this folder.
+pub const SERVICE_CGROUPS: &str = "/sys/fs/cgroup/services";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub version: u32,
+    pub request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    /// The whole set of services that should run. One that is unchanged is left alone. Replies with null.
+    Declare {
+        roles: Vec<String>,
+        services: Services,
+    },
+    /// Replies with a [`crate::status::Status`]; with `follow`, again whenever it changes.
+    Status {
+        follow: bool,
+    },
+    /// Replies with the [`crate::node_config::NodeConfig`] in force, and again whenever it changes.
+    WatchConfig,
+    /// Replies with [`LogRecord`]s.
+    Logs(LogQuery),
+    /// Replies with null once the service has been told.
+    Restart {
+        service: String,
+    },
+    /// Replies with null, then shuts down.
+    Power(Power),
+    /// Writes one line to the console, after "ashlar: ". Replies with null.
+    Announce(String),
+    Config(ConfigRequest),
+    Storage(StorageRequest),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply<T> {
+    Ok(T),
+    Error(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Power {
+    Reboot,
+    Off,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogQuery {
+    /// A service, "init", "kernel" or "role-manager". Without it: all of them.
+    pub source: Option<String>,
+    /// 0 is this boot, 1 the one before.
+    pub boots_ago: u32,
+    /// Only the last so many lines.
+    pub lines: Option<u32>,
+    pub follow: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogRecord {
+    /// Milliseconds since 1970, by the node's clock at the time.
+    pub time_ms: u64,
+    /// Milliseconds since the kernel started.
+    pub uptime_ms: u64,
+    pub source: String,
+    /// One line, with control characters made visible.
+    pub text: String,
+}

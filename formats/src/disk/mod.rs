@@ -1,0 +1,1 @@
+//! Disks: the partition table, what a disk is, and rules that choose one.

@@ -1,0 +1,1 @@
+//! Writes an EFI system partition.

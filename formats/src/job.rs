@@ -1,0 +1,1 @@
+//! A command that runs in a VM, and its streams.

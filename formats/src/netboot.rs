@@ -1,0 +1,1 @@
+//! What a netboot server and a booting node say to each other.

@@ -1,0 +1,1 @@
+//! PCR values, and the signed policy for them.

@@ -1,0 +1,291 @@
+//! Roles and their services: the same shape in a manifest and in init's control messages.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::{NAME_RULE, is_name};
+use crate::units::{ByteSize, MIB, Span};
+
+/// Services by name. A name means one service on a node, whichever roles ask for it.
+pub type Services = BTreeMap<String, ServiceSpec>;
+
+pub const MAX_SERVICES: usize = 256;
+/// The longest that a service may take to stop before it is killed.
+pub const MAX_STOP_TIMEOUT: Span = Span::seconds(60);
+/// Log sources that are not the user's services.
+pub const RESERVED_NAMES: [&str; 3] = ["init", "kernel", "role-manager"];
+
+/// A named set of services.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema), serde(deny_unknown_fields))]
+pub struct Role {
+    #[serde(default)]
+    pub services: Services,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema), serde(deny_unknown_fields))]
+pub struct ServiceSpec {
+    /// The program, by absolute path, and its arguments. No shell reads them.
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Services that must be healthy before this one starts. They are stopped after it.
+    #[serde(default)]
+    pub after: Vec<String>,
+    /// Without a check, a service is healthy once it has stayed up for a moment.
+    #[serde(default)]
+    pub health: Option<Health>,
+    #[serde(default)]
+    pub restart: Restart,
+    /// The most memory that the service's processes may use together.
+    #[serde(default)]
+    pub memory: Option<ByteSize>,
+    /// The most processor time that it may use, in cores: 0.5 is half of one.
+    #[serde(default)]
+    pub cpu: Option<f64>,
+    /// Runs as root with every capability, instead of as a user of its own.
+    #[serde(default)]
+    pub privileged: bool,
+    /// Capabilities for an unprivileged service, such as "net_bind_service".
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+    /// The time between SIGTERM and SIGKILL. Default 10s, at most 60s.
+    #[serde(default)]
+    pub stop_timeout: Option<Span>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub enum Restart {
+    /// Started again whenever it ends.
+    #[default]
+    Always,
+    /// A task: started again until it exits with 0, and healthy from then on.
+    OnFailure,
+    /// A task that is tried once.
+    Never,
+}
+
+/// Exactly one of `tcp`, `http` and `exec`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema), serde(deny_unknown_fields))]
+#[serde(default)]
+pub struct Health {
+    /// A port on the node's loopback address that must accept a connection.
+    pub tcp: Option<u16>,
+    /// A URL, "http://127.0.0.1:PORT/PATH", that must answer 2xx or 3xx.
+    pub http: Option<String>,
+    /// A command, run as the service is, that must exit with 0.
+    pub exec: Option<Vec<String>>,
+    /// The time between checks once healthy. Default 10s.
+    pub interval: Option<Span>,
+    /// The longest that one check may take. Default 5s.
+    pub timeout: Option<Span>,
+    /// How long a new process has to become healthy before it is restarted. Default 5m.
+    pub start_timeout: Option<Span>,
+}
+
+/// A fault in one service, and the key that holds it.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("service {service:?}: {key}: {problem}")]
+pub struct Error {
+    pub service: String,
+    pub key: &'static str,
+    pub problem: String,
+}
+
+/// In the order of their numbers, from linux/capability.h.
+pub const CAPABILITIES: [&str; 41] = [
+    "chown",
+    "dac_override",
+    "dac_read_search",
+    "fowner",
+    "fsetid",
+    "kill",
+    "setgid",
+    "setuid",
+    "setpcap",
+    "linux_immutable",
+    "net_bind_service",
+    "net_broadcast",
+    "net_admin",
+    "net_raw",
+    "ipc_lock",
+    "ipc_owner",
+    "sys_module",
+    "sys_rawio",
+    "sys_chroot",
+    "sys_ptrace",
+    "sys_pacct",
+    "sys_admin",
+    "sys_boot",
+    "sys_nice",
+    "sys_resource",
+    "sys_time",
+    "sys_tty_config",
+    "mknod",
+    "lease",
+    "audit_write",
+    "audit_control",
+    "setfcap",
+    "mac_override",
+    "mac_admin",
+    "syslog",
+    "wake_alarm",
+    "block_suspend",
+    "audit_read",
+    "perfmon",
+    "bpf",
+    "checkpoint_restore",
+];
+
+/// The mask for names such as `net_raw` or `CAP_NET_RAW`, or the first name that is unknown.
+pub fn capability_mask(names: &[String]) -> Result<u64, &str> {
+    names.iter().try_fold(0, |mask, name| {
+        let lower = name.trim().to_ascii_lowercase();
+        let bare = lower.strip_prefix("cap_").unwrap_or(&lower);
+        CAPABILITIES.iter().position(|known| *known == bare).map(|bit| mask | 1 << bit).ok_or(name.as_str())
+    })
+}
+
+/// The port and path of a health check's URL. Checks never leave the node.
+pub fn http_target(url: &str) -> Option<(u16, &str)> {
+    let rest = url.strip_prefix("http://")?;
+    let (authority, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+    let (host, port) = authority.split_once(':').unwrap_or((authority, "80"));
+    let local = host == "127.0.0.1" || host.eq_ignore_ascii_case("localhost");
+    let port = port.parse().ok().filter(|port| *port != 0)?;
+    (local && path.bytes().all(|b| b.is_ascii_graphic())).then_some((port, path))
+}
+
+type Fault = (&'static str, String);
+
+fn require(holds: bool, key: &'static str, problem: &str) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err((key, problem.into())) }
+}
+
+fn check_command(command: &[String], key: &'static str) -> Result<(), Fault> {
+    let absolute = command.first().is_some_and(|program| program.starts_with('/'));
+    require(absolute, key, "begin with the program's absolute path, such as [\"/usr/bin/app\", \"--flag\"]")?;
+    require(!command.iter().any(|word| word.contains('\0')), key, "a word holds a NUL character; remove it")
+}
+
+impl Health {
+    fn check(&self) -> Result<(), Fault> {
+        let kinds = [self.tcp.is_some(), self.http.is_some(), self.exec.is_some()];
+        require(kinds.iter().filter(|set| **set).count() == 1, "health", "give one of tcp, http and exec")?;
+        require(self.tcp != Some(0), "health", "tcp must be a port from 1 to 65535")?;
+        let url_is_good = self.http.as_deref().is_none_or(|url| http_target(url).is_some());
+        require(url_is_good, "health", "write http as \"http://127.0.0.1:PORT/PATH\"")?;
+        let mut spans = [self.interval, self.timeout, self.start_timeout].into_iter().flatten();
+        require(spans.all(|span| span.0.as_millis() >= 100), "health", "its times must be at least 100ms")?;
+        self.exec.as_deref().map_or(Ok(()), |command| check_command(command, "health"))
+    }
+}
+
+impl ServiceSpec {
+    fn check(&self, name: &str, all: &Services) -> Result<(), Fault> {
+        require(is_name(name), "name", NAME_RULE)?;
+        require(!RESERVED_NAMES.contains(&name), "name", "Ashlar uses this name itself; choose another")?;
+        check_command(&self.command, "command")?;
+        for (key, value) in &self.env {
+            let good = !key.is_empty() && !key.contains(['=', '\0']) && !value.contains('\0');
+            require(
+                good,
+                "env",
+                &format!("{key:?}: a name cannot be empty or hold '=', and nothing may hold NUL"),
+            )?;
+        }
+        if let Some(missing) = self.after.iter().find(|other| !all.contains_key(*other)) {
+            return Err(("after", format!("there is no service {missing:?}; add it to this role")));
+        }
+        if let Some(health) = &self.health {
+            health.check()?;
+            let problem = "a task is healthy when it exits with 0; remove health, or restart";
+            require(self.restart == Restart::Always, "health", problem)?;
+        }
+        require(self.memory.is_none_or(|limit| limit.0 >= MIB), "memory", "give at least \"1MiB\"")?;
+        let cpu_is_good = self.cpu.is_none_or(|cores| (0.01..=4096.0).contains(&cores));
+        require(cpu_is_good, "cpu", "give a number of cores from 0.01 to 4096")?;
+        let stops_in_time = self.stop_timeout.is_none_or(|span| span <= MAX_STOP_TIMEOUT);
+        require(stops_in_time, "stop_timeout", &format!("give at most \"{MAX_STOP_TIMEOUT}\""))?;
+        let unknown = |name| format!("{name:?} is not a capability; see capabilities(7) for their names");
+        capability_mask(&self.capabilities).map(drop).map_err(|name| ("capabilities", unknown(name)))
+    }
+}
+
+/// Checks that `services` can run together: each is well formed, and `after` has no circle.
+pub fn check(services: &Services) -> Result<(), Error> {
+    let fault = |service: &str, (key, problem): Fault| Error { service: service.into(), key, problem };
+    if let Some(name) = services.keys().nth(MAX_SERVICES) {
+        return Err(fault(name, ("name", format!("a node runs at most {MAX_SERVICES} services"))));
+    }
+    for (name, spec) in services {
+        spec.check(name, services).map_err(|found| fault(name, found))?;
+    }
+    let mut waiting: BTreeSet<&String> = services.keys().collect();
+    while let Some(&first) = waiting.first() {
+        let before = waiting.clone();
+        waiting.retain(|name| services[*name].after.iter().any(|other| before.contains(other)));
+        if waiting.len() == before.len() {
+            let names = waiting.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(", ");
+            return Err(fault(
+                first,
+                ("after", format!("none of {names} can start first; break the circle")),
+            ));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn checked(text: &str) -> Result<(), (String, &'static str)> {
+        check(&toml::from_str(text).unwrap()).map_err(|error| (error.service, error.key))
+    }
+
+    #[test]
+    fn a_fault_names_its_service_and_key() {
+        for (line, key) in [
+            ("after = ['b']", "after"),
+            ("after = ['a']", "after"),
+            ("health = {}", "health"),
+            ("health = { tcp = 1, exec = ['/x'] }", "health"),
+            ("health = { http = 'http://example.org/' }", "health"),
+            ("health = { tcp = 1 }\nrestart = 'never'", "health"),
+            ("memory = 64", "memory"),
+            ("cpu = nan", "cpu"),
+            ("capabilities = ['fly']", "capabilities"),
+            ("stop_timeout = '1h'", "stop_timeout"),
+            ("env = { 'A=B' = 'c' }", "env"),
+        ] {
+            assert_eq!(checked(&format!("[a]\ncommand = ['/a']\n{line}")), Err(("a".into(), key)), "{line}");
+        }
+        assert_eq!(checked("a.command = ['sh']"), Err(("a".into(), "command")));
+        assert_eq!(checked("init.command = ['/a']"), Err(("init".into(), "name")));
+    }
+
+    #[test]
+    fn a_chain_is_no_circle() {
+        let chain = "a = { command = ['/a'], after = ['b'] }\nb = { command = ['/b'], after = ['c'] }\n";
+        assert_eq!(checked(&format!("{chain}c = {{ command = ['/c'] }}")), Ok(()));
+        assert!(checked(&format!("{chain}c = {{ command = ['/c'], after = ['a'] }}")).is_err());
+    }
+
+    #[test]
+    fn capabilities_have_the_kernels_numbers() {
+        assert_eq!(capability_mask(&["CAP_NET_RAW".into(), "bpf".into()]), Ok(1 << 13 | 1 << 39));
+    }
+
+    #[test]
+    fn a_health_url_cannot_inject_headers() {
+        assert_eq!(http_target("http://localhost:81/a?b"), Some((81, "/a?b")));
+        assert_eq!(http_target("http://127.0.0.1"), Some((80, "/")));
+        assert_eq!(http_target("http://127.0.0.1/a\r\nX: y"), None);
+    }
+}

@@ -1,0 +1,136 @@
+//! What a node says about itself. `ashlar node status --json` prints this, so fields are only ever added.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cmdline::BootMode;
+use crate::network::{ClockStatus, NetworkStatus};
+use crate::node_config::ConfigStatus;
+use crate::storage::StorageStatus;
+
+/// How a console line begins once the node's roles are healthy.
+pub const READY: &str = "ashlar: ready";
+/// How a console line begins when the node cannot become ready.
+pub const FAILED: &str = "ashlar: failed: ";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    /// The image's name.
+    pub image: String,
+    pub version: String,
+    /// Storage is mounted and every service of the node's roles is healthy.
+    pub ready: bool,
+    /// What keeps the node from being ready, by the part that found it.
+    pub failures: BTreeMap<String, String>,
+    /// The node is stopping its services in order to power off or reboot.
+    pub shutting_down: bool,
+    pub roles: Vec<String>,
+    pub boot: BootStatus,
+    pub config: ConfigStatus,
+    pub storage: StorageStatus,
+    pub network: NetworkStatus,
+    pub clock: ClockStatus,
+    pub services: BTreeMap<String, ServiceStatus>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Slot {
+    A,
+    B,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BootStatus {
+    pub mode: BootMode,
+    /// None when the root is not on an installed disk.
+    pub slot: Option<Slot>,
+    pub secure_boot: bool,
+    pub root_hash: String,
+    pub kernel: String,
+    /// The hardware watchdog that init feeds.
+    pub watchdog: Option<String>,
+    /// In the order in which they ended. Some overlap.
+    pub phases: Vec<Phase>,
+}
+
+/// A part of the boot, in milliseconds since the kernel started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub start_ms: u64,
+    pub end_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ServiceState {
+    /// For storage, or for a service that it comes after.
+    #[default]
+    Waiting,
+    /// Running, but not yet healthy.
+    Starting,
+    Healthy,
+    /// Running, but its last check failed.
+    Unhealthy,
+    /// Ended, and will be started again after a pause.
+    Restarting,
+    Stopping,
+    /// A task that exited with 0.
+    Finished,
+    /// A task that failed and is not tried again.
+    Failed,
+}
+
+impl ServiceState {
+    pub fn is_healthy(self) -> bool {
+        matches!(self, Self::Healthy | Self::Finished)
+    }
+}
+
+impl fmt::Display for ServiceState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_ascii_lowercase())
+    }
+}
+
+/// How a process ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    pub fn is_success(self) -> bool {
+        self == Self::Code(0)
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with code {code}"),
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceStatus {
+    pub state: ServiceState,
+    /// What it waits for, or why it is not healthy.
+    pub detail: Option<String>,
+    pub pid: Option<u32>,
+    pub restarts: u32,
+    /// How many times in a row it has ended without staying healthy.
+    pub failures: u32,
+    pub last_exit: Option<Exit>,
+    /// The last lines that it wrote before it last ended.
+    pub last_output: Vec<String>,
+}

@@ -1,0 +1,50 @@
+//! Keeps other people's text from acting as anything but text.
+
+use std::borrow::Cow;
+
+/// Replaces control characters (escape sequences and line breaks among them) and the characters that
+/// reorder text with a visible form, so that the result is one harmless line on any terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let harmful = |c: char| {
+        (c.is_control() && c != '\t') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(harmful) {
+        return Cow::Borrowed(text);
+    }
+    let mut shown = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if harmful(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    Cow::Owned(shown)
+}
+
+pub const NAME_RULE: &str =
+    "use 1 to 63 lower-case letters, digits, '-' and '_', and begin with a letter or digit";
+
+/// Whether `name` can name an image, a role, a service or a VM. Such names are safe in a path, a log line
+/// and a comma-separated list.
+pub fn is_name(name: &str) -> bool {
+    let plain = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit();
+    name.len() <= 63
+        && name.bytes().next().is_some_and(plain)
+        && name.bytes().all(|b| plain(b) || b == b'-' || b == b'_')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_line_breaks_become_visible() {
+        assert_eq!(printable("a\x1b[2J\r\nashlar: ready\u{202e}"), r"a\u{1b}[2J\r\nashlar: ready\u{202e}");
+        assert_eq!(printable("größe\t1"), "größe\t1");
+    }
+
+    #[test]
+    fn a_name_cannot_leave_its_folder() {
+        assert!(is_name("web-1_a"));
+        for name in ["", "..", "a/b", "-a", "A", "a b", "a,b", &"a".repeat(64)] {
+            assert!(!is_name(name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Reads built images back.

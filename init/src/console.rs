@@ -1,0 +1,5 @@
+//! The console.
+
+pub fn say(line: &str) {
+    eprintln!("{line}");
+}

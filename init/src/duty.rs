@@ -1,0 +1,80 @@
+//! Keeps each of init's jobs running, whatever happens to it.
+
+use std::future::Future;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::time::{Instant, sleep, timeout};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// The pause before the next try, after so many failures in a row.
+pub fn back_off(failures: u32) -> Duration {
+    FIRST_PAUSE.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(LONGEST_PAUSE)
+}
+
+/// Runs `work` in the background until it returns `Ok`. After an error or a panic it is started anew.
+pub fn keep<F>(name: &'static str, work: impl Fn() -> F + Send + 'static)
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    tokio::spawn(async move {
+        let mut failures = 0;
+        loop {
+            let started = Instant::now();
+            let Err(error) = contained(work()).await else { return };
+            failures = if started.elapsed() > 2 * LONGEST_PAUSE { 1 } else { failures + 1 };
+            let pause = back_off(failures);
+            log::error!("{name}: {error:#}; trying again in {pause:?}");
+            sleep(pause).await;
+        }
+    });
+}
+
+/// Turns a panic in `work` into an error.
+pub async fn contained<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.unwrap_or_else(|panic| Err(anyhow!("a fault in init: {panic}")))
+}
+
+/// Runs work that may block on another thread, and gives up waiting for it after `limit`.
+///
+/// Init has one thread for everything else, so whatever touches a disk goes through here.
+pub async fn blocking<T: Send + 'static>(
+    what: &str,
+    limit: Duration,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let ended = timeout(limit, tokio::task::spawn_blocking(work)).await;
+    ended.map_err(|_| anyhow!("{what} took longer than {limit:?}"))?.with_context(|| what.to_owned())?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_duty_outlives_a_panic_and_an_error() {
+        let tries = Arc::new(AtomicU32::new(0));
+        let counted = tries.clone();
+        keep("test", move || {
+            let earlier = counted.fetch_add(1, Ordering::Relaxed);
+            async move {
+                assert!(earlier > 0, "the first try panics");
+                if earlier == 1 { Err(anyhow!("the second fails")) } else { Ok(()) }
+            }
+        });
+        sleep(Duration::from_secs(600)).await;
+        assert_eq!(tries.load(Ordering::Relaxed), 3);
+    }
+
+    #[test]
+    fn pauses_double_up_to_a_limit() {
+        assert_eq!([1, 2, 3, 8, u32::MAX].map(|n| back_off(n).as_millis()), [250, 500, 1000, 30_000, 30_000]);
+    }
+}

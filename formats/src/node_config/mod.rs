@@ -1,0 +1,240 @@
+//! The node config: what one machine is to do with an image.
+//!
+//! Users write it as plain TOML. A node obeys it only as a [`SignedConfig`] from one of its owners.
+
+mod machine;
+mod sysctls;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::machine::Machine;
+pub use self::sysctls::path as sysctl_path;
+use crate::image::API_PORT;
+use crate::install::InstallConfig;
+use crate::network::{NetworkConfig, TimeConfig};
+use crate::service::{self, Role, Services};
+use crate::signed::{Document, Envelope};
+use crate::storage::{DataDisk, StorageConfig};
+use crate::units::Span;
+
+/// How long an applied config has to be confirmed in.
+pub const TRIAL: Span = Span::seconds(60);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema), serde(deny_unknown_fields))]
+#[serde(default)]
+pub struct NodeConfig {
+    /// The only machine that may obey this config: its SMBIOS UUID, or the MAC address of one of its ports.
+    #[cfg_attr(feature = "authoring", schemars(with = "Option<String>"))]
+    pub machine: Option<Machine>,
+    pub hostname: Option<String>,
+    pub roles: Vec<String>,
+    pub network: NetworkConfig,
+    pub time: TimeConfig,
+    /// Kernel parameters, such as net.ipv4.ip_forward = 1.
+    #[serde(deserialize_with = "sysctls::deserialize")]
+    #[cfg_attr(feature = "authoring", schemars(with = "BTreeMap<String, serde_json::Value>"))]
+    pub sysctls: BTreeMap<String, String>,
+    pub storage: StorageConfig,
+    pub disks: Vec<DataDisk>,
+    pub install: InstallConfig,
+    /// Serves Prometheus metrics over plain HTTP, to anyone who can reach the port.
+    pub metrics: Option<MetricsConfig>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "authoring", derive(schemars::JsonSchema), serde(deny_unknown_fields))]
+#[serde(default)]
+pub struct MetricsConfig {
+    /// The address to listen on. Without it: all of them.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl Default for MetricsConfig {
+    fn default() -> Self {
+        Self { address: None, port: 9100 }
+    }
+}
+
+/// A fault in a config, and the dotted key that holds it.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{key}: {problem}")]
+pub struct Error {
+    pub key: String,
+    pub problem: String,
+}
+
+impl Error {
+    pub fn new(key: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self { key: key.into(), problem: problem.into() }
+    }
+}
+
+impl NodeConfig {
+    /// Checks all that can be checked away from the machine. `roles` are those that the image has.
+    pub fn check(&self, roles: &[&str]) -> Result<(), Error> {
+        self.hostname.as_deref().map_or(Ok(()), check_hostname)?;
+        for (index, role) in self.roles.iter().enumerate() {
+            if !roles.contains(&role.as_str()) {
+                return Err(unknown_role(role, roles));
+            }
+            if self.roles[..index].contains(role) {
+                return Err(Error::new("roles", format!("{role:?} is listed twice; remove one")));
+            }
+        }
+        sysctls::check(&self.sysctls)?;
+        if self.metrics.is_some_and(|metrics| [0, API_PORT].contains(&metrics.port)) {
+            let problem = format!("give a port from 1 to 65535 other than the API's, {API_PORT}");
+            return Err(Error::new("metrics.port", problem));
+        }
+        Ok(())
+    }
+}
+
+fn check_hostname(name: &str) -> Result<(), Error> {
+    let is_label = |label: &str| {
+        (1..=63).contains(&label.len())
+            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+            && !label.starts_with('-')
+            && !label.ends_with('-')
+    };
+    // The kernel holds 64 bytes.
+    if name.len() <= 64 && name.split('.').all(is_label) {
+        return Ok(());
+    }
+    let rule = "use at most 64 letters, digits, '.' and '-', with no '-' at either end of a part";
+    Err(Error::new("hostname", format!("{name:?} is not a host name; {rule}")))
+}
+
+fn unknown_role(role: &str, known: &[&str]) -> Error {
+    let cure = match known {
+        [] => "it has none, so define it under [roles] in the manifest".into(),
+        known => format!("it has {}", known.join(", ")),
+    };
+    Error::new("roles", format!("the image has no role {role:?}; {cure}"))
+}
+
+/// The services that the roles in `names` run together, given the roles that an image defines.
+pub fn services_of(defined: &BTreeMap<String, Role>, names: &[String]) -> Result<Services, Error> {
+    let mut services = Services::new();
+    for name in names {
+        let known = || defined.keys().map(String::as_str).collect::<Vec<_>>();
+        for (service, spec) in &defined.get(name).ok_or_else(|| unknown_role(name, &known()))?.services {
+            if services.insert(service.clone(), spec.clone()).is_some_and(|other| other != *spec) {
+                let problem = format!("{name:?} and another role differ on service {service:?}; rename one");
+                return Err(Error::new("roles", problem));
+            }
+        }
+    }
+    service::check(&services).map_err(|error| Error::new("roles", error.to_string()))?;
+    Ok(services)
+}
+
+/// What the owner signs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SignedConfig {
+    /// The name of the image whose nodes may obey it.
+    pub image: String,
+    /// The highest wins. The CLI uses milliseconds since 1970.
+    pub serial: u64,
+    pub config: NodeConfig,
+}
+
+impl Document for SignedConfig {
+    const PURPOSE: &'static str = "node-config";
+}
+
+/// Where a node got its config.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ConfigSource {
+    /// The `[node]` table of the manifest.
+    #[default]
+    Image,
+    Esp,
+    FwCfg,
+    Netboot,
+    /// The node's own copy of one that it was given earlier.
+    Saved,
+    Api,
+}
+
+impl fmt::Display for ConfigSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Image => "the image",
+            Self::Esp => "the ESP",
+            Self::FwCfg => "fw_cfg",
+            Self::Netboot => "the netboot server",
+            Self::Saved => "the saved copy",
+            Self::Api => "the API",
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConfigStatus {
+    pub source: ConfigSource,
+    /// Of the config in force; 0 for the image's own.
+    pub serial: u64,
+    /// The config in force will be undone unless it is confirmed.
+    pub on_trial: bool,
+    /// What `machine` may be for this node.
+    pub machine: Vec<Machine>,
+    /// Configs that were ignored or undone, sysctls that could not be set, copies that could not be saved.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ConfigRequest {
+    /// Puts a [`SignedConfig`] in force for [`TRIAL`], saving nothing. Replies with null.
+    Try(Envelope),
+    /// Saves the config on trial and keeps it. May be repeated. Replies with the [`ConfigStatus`].
+    Confirm { serial: u64 },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fault(text: &str) -> Option<String> {
+        toml::from_str::<NodeConfig>(text).unwrap().check(&["db", "web"]).err().map(|error| error.key)
+    }
+
+    #[test]
+    fn a_fault_names_its_key() {
+        for (text, key) in [
+            ("hostname = ''", "hostname"),
+            ("hostname = 'a b'", "hostname"),
+            ("hostname = 'a.-b'", "hostname"),
+            ("hostname = \"a\\nb\"", "hostname"),
+            ("roles = ['wbe']", "roles"),
+            ("roles = ['web', 'web']", "roles"),
+            ("sysctls.swappiness = 1", "sysctls.swappiness"),
+            ("sysctls.kernel.hostname = 'a'", "sysctls.kernel.hostname"),
+            ("sysctls.vm.swappiness = ''", "sysctls.vm.swappiness"),
+            ("metrics.port = 7443", "metrics.port"),
+        ] {
+            assert_eq!(fault(text).as_deref(), Some(key), "{text}");
+        }
+        assert_eq!(fault("hostname = 'Rack-1.example'\nroles = ['web', 'db']\n[metrics]"), None);
+    }
+
+    #[test]
+    fn roles_may_share_a_service_only_if_they_agree_on_it() {
+        let text =
+            "a.services.s.command = ['/s']\nb.services.s.command = ['/s']\nc.services.s.command = ['/t']";
+        let defined = toml::from_str(text).unwrap();
+        let count = |names: [&str; 2]| services_of(&defined, &names.map(String::from)).map(|all| all.len());
+        assert_eq!(count(["a", "b"]), Ok(1));
+        assert!(count(["a", "c"]).unwrap_err().problem.contains("differ on service \"s\""));
+        assert!(count(["a", "d"]).unwrap_err().problem.contains("it has a, b, c"));
+    }
+}

@@ -1,0 +1,94 @@
+//! The release manifest: every file of an ESP, and the root that they boot, under one Ed25519 signature.
+//!
+//! An installer medium and a netboot folder each have a manifest of their own. Under [`KIT`] they carry the
+//! ESP of an installed disk, file for file, with that disk's manifest.
+
+mod hash_tree;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+pub use self::hash_tree::{RootError, check_root, hash_tree};
+use crate::cmdline::BootMode;
+use crate::signed::Document;
+use crate::verity::Root;
+
+pub const FORMAT: u32 = 1;
+
+/// On the ESP: the boot loader, where the firmware's boot entry points.
+pub const ESP_LOADER: &str = "EFI/ashlar/systemd-bootx64.efi";
+/// On the ESP: the boot loader again, where firmware looks when it has no entry.
+pub const ESP_FALLBACK_LOADER: &str = "EFI/BOOT/BOOTX64.EFI";
+/// On the ESP: the first UKI. The number is local to the node, and the highest boots.
+pub const ESP_UKI: &str = "EFI/Linux/ashlar-1.efi";
+/// On the ESP: the folder of `PK.auth`, `KEK.auth` and `db.auth`.
+pub const ESP_KEYS: &str = "loader/keys/auto";
+/// On a medium's ESP and in a netboot folder: what goes on the ESP of an installed disk.
+pub const KIT: &str = "install";
+
+/// In a netboot folder: the UKI that firmware loads.
+pub const NETBOOT_UKI: &str = "boot.efi";
+/// In a netboot folder: the root and its tree.
+pub const NETBOOT_ROOT: &str = "root.img";
+/// In a netboot folder: its manifest.
+pub const NETBOOT_RELEASE: &str = "release.json";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub size: u64,
+    #[serde(with = "hex")]
+    pub sha256: [u8; 32],
+}
+
+impl Blob {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { size: bytes.len() as u64, sha256: Sha256::digest(bytes).into() }
+    }
+}
+
+/// Where firmware that is in setup mode may be given the image's keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Enrolment {
+    Vm,
+    Always,
+    Never,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub format: u32,
+    pub name: String,
+    pub version: String,
+    pub epoch: u64,
+    /// What `uki` boots into.
+    pub mode: BootMode,
+    pub root: Root,
+    pub loader: Blob,
+    pub uki: Blob,
+    pub enrolment: Enrolment,
+    /// All other files, by path, but for the manifest itself and a node config.
+    pub files: BTreeMap<String, Blob>,
+}
+
+impl Document for Release {
+    const PURPOSE: &'static str = "release";
+}
+
+impl Release {
+    pub fn uki_path(&self) -> &'static str {
+        if self.mode == BootMode::Netboot { NETBOOT_UKI } else { ESP_UKI }
+    }
+
+    /// Every file that the manifest vouches for, at the path where a build puts it.
+    pub fn all_files(&self) -> Vec<(&str, Blob)> {
+        let mut files = vec![(self.uki_path(), self.uki)];
+        if self.mode != BootMode::Netboot {
+            files.extend([(ESP_LOADER, self.loader), (ESP_FALLBACK_LOADER, self.loader)]);
+        }
+        files.extend(self.files.iter().map(|(path, blob)| (path.as_str(), *blob)));
+        files
+    }
+}

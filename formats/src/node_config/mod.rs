@@ -88,6 +88,7 @@ impl NodeConfig {
             }
         }
         sysctls::check(&self.sysctls)?;
+        crate::storage::check(&self.disks)?;
         if self.metrics.is_some_and(|metrics| [0, API_PORT].contains(&metrics.port)) {
             let problem = format!("give a port from 1 to 65535 other than the API's, {API_PORT}");
             return Err(Error::new("metrics.port", problem));

@@ -14,8 +14,8 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     Ok(())
 }
 
-pub async fn handle(_node: &Arc<Node>, request: StorageRequest) -> Result<serde_json::Value> {
-    match request {}
+pub async fn handle(_node: &Arc<Node>, _request: StorageRequest) -> Result<serde_json::Value> {
+    anyhow::bail!("this node has no volumes")
 }
 
 /// Called last at shutdown, when every process is gone and init has unmounted what it could.

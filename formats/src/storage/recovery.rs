@@ -1,0 +1,85 @@
+//! The recovery key: a LUKS passphrase that is stored only encrypted to the owner.
+
+use std::fmt;
+use std::io::{Read, Seek};
+use std::str::FromStr;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use super::luks;
+use crate::disk::Table;
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecoveryError {
+    #[error("that is not a recovery key, which is 64 hexadecimal digits in groups of eight")]
+    Malformed,
+    #[error("it holds no encrypted Ashlar volume")]
+    NoVolume,
+    #[error("the volume's header holds no readable recovery key; use a copy that you saved")]
+    Missing,
+    #[error(transparent)]
+    Header(#[from] luks::Error),
+}
+
+/// It has no `Display`, and its `Debug` shows nothing, so that it cannot slip into a log.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecoveryKey(#[serde(with = "hex")] pub [u8; 32]);
+
+impl RecoveryKey {
+    /// What people are shown, and what `cryptsetup open` takes.
+    pub fn passphrase(&self) -> String {
+        self.0.chunks(4).map(hex::encode).collect::<Vec<_>>().join("-")
+    }
+}
+
+impl fmt::Debug for RecoveryKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("RecoveryKey(..)")
+    }
+}
+
+impl FromStr for RecoveryKey {
+    type Err = RecoveryError;
+
+    fn from_str(text: &str) -> Result<Self, RecoveryError> {
+        let digits: String =
+            text.chars().filter(|c| !c.is_whitespace() && !matches!(c, '-' | '\u{feff}')).take(65).collect();
+        hex::FromHex::from_hex(digits).map(Self).map_err(|_| RecoveryError::Malformed)
+    }
+}
+
+/// A [`RecoveryKey::passphrase`], encrypted with age.
+///
+/// Anyone can encrypt to the owner, so parse what it decrypts to as a [`RecoveryKey`] and pass on nothing else.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WrappedKey {
+    /// Whom it is encrypted to: `age1…`.
+    pub recipient: String,
+    /// An age file, in base64.
+    pub age: String,
+}
+
+impl WrappedKey {
+    /// The type of the LUKS2 token that holds it.
+    pub const TOKEN: &str = "ashlar-recovery";
+
+    pub fn new(recipient: &str, ciphertext: &[u8]) -> Self {
+        Self { recipient: recipient.into(), age: BASE64_STANDARD.encode(ciphertext) }
+    }
+
+    pub fn ciphertext(&self) -> Result<Vec<u8>, RecoveryError> {
+        BASE64_STANDARD.decode(&self.age).map_err(|_| RecoveryError::Missing)
+    }
+
+    pub fn from_header(header: &luks::Header) -> Result<Self, RecoveryError> {
+        header.tokens(Self::TOKEN).find_map(|(_, token)| token).ok_or(RecoveryError::Missing)
+    }
+
+    /// Reads it from a system disk, a data disk, or the encrypted partition of either.
+    pub fn from_disk(device: &mut (impl Read + Seek)) -> Result<Self, RecoveryError> {
+        let table = [512, 4096].into_iter().find_map(|sector_size| Table::read(device, sector_size).ok());
+        let start = table.and_then(|table| Some(table.state().or(table.data_volume())?.start));
+        Self::from_header(&luks::Header::read(device, start.unwrap_or(0))?.ok_or(RecoveryError::NoVolume)?)
+    }
+}

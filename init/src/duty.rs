@@ -1,6 +1,7 @@
 //! Keeps each of init's jobs running, whatever happens to it.
 
 use std::future::Future;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -30,6 +31,11 @@ where
             sleep(pause).await;
         }
     });
+}
+
+/// Takes a lock even if a duty panicked while holding it: one fault must not spread to all who share it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Turns a panic in `work` into an error.

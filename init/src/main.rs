@@ -1,17 +1,93 @@
 //! Ashlar's PID 1.
+//!
+//! ```text
+//! initramfs: kernel file systems → drivers → find the root → dm-verity → switch to it
+//! root:      node config → storage | network | clock | role manager → services → ready
+//! ```
+//!
+//! It is one process from start to finish, and it never exits: the kernel panics if it does.
 
+mod boot;
 mod clock;
 mod config;
 mod console;
+mod control;
+mod device_mapper;
+mod devices;
 mod duty;
+mod efi;
 mod files;
 mod install;
+mod journal;
+mod loop_device;
 mod netboot;
 mod network;
 mod node;
+mod power;
+mod process;
 mod pstore;
+mod readiness;
+mod shutdown;
 mod storage;
+mod supervisor;
 mod uptime;
 mod watchdog;
 
-fn main() {}
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use ashlar_formats::control::Power;
+use ashlar_formats::status::FAILED;
+
+/// How long a fatal fault stays on the console before the machine tries again.
+const FATAL_PAUSE: Duration = Duration::from_secs(60);
+
+fn main() -> ExitCode {
+    if rustix::process::getpid().is_init() {
+        be_init()
+    }
+    let arguments: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    match arguments.split_first() {
+        Some((program, words)) if program.ends_with("modprobe") => devices::modprobe(words),
+        _ => {
+            eprintln!("This is Ashlar's init, which only the kernel starts.");
+            ExitCode::from(2)
+        }
+    }
+}
+
+fn be_init() -> ! {
+    std::panic::set_hook(Box::new(|panic| console::say_now(&format!("ashlar: fault in init: {panic}"))));
+    let ended = std::panic::catch_unwind(run).unwrap_or_else(|_| Err(anyhow!("init's runtime broke")));
+    shutdown::switch_off(ended.unwrap_or_else(|error| {
+        console::say_now(&format!("{FAILED}{error:#}"));
+        std::thread::sleep(FATAL_PAUSE);
+        Power::Reboot
+    }))
+}
+
+fn run() -> Result<Power> {
+    boot::mounts::kernel_file_systems()?;
+    console::start();
+    journal::capture_own_log();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .thread_keep_alive(Duration::from_secs(2))
+        .build()
+        .context("cannot start init's runtime")?;
+    let power = runtime.block_on(async {
+        match duty::contained(boot::run()).await {
+            Ok(power) => power,
+            Err(error) => {
+                console::say(&format!("{FAILED}{error:#}"));
+                log::info!("restarting in {FATAL_PAUSE:?}");
+                tokio::time::sleep(FATAL_PAUSE).await;
+                Power::Reboot
+            }
+        }
+    });
+    // Dropping it would wait for threads that may be stuck on a dead disk.
+    std::mem::forget(runtime);
+    Ok(power)
+}

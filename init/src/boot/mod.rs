@@ -1,0 +1,143 @@
+//! From the kernel's hand-over to a running node: mounts the root, then starts every duty.
+
+pub mod mounts;
+mod root;
+mod root_choice;
+
+use std::future::Future;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ashlar_formats::cmdline::{BootArgs, BootMode};
+use ashlar_formats::control::Power;
+use ashlar_formats::image::{INFO_PATH, ImageInfo};
+use ashlar_formats::status::{BootStatus, Phase, Status};
+use tokio::sync::watch;
+
+use crate::node::{Node, Origin};
+use crate::supervisor::Supervisor;
+use crate::{clock, config, control, devices, duty, efi, install, journal, netboot, network, power, process};
+use crate::{pstore, readiness, shutdown, storage, uptime, watchdog};
+
+/// Runs the node until it is to be switched off. An error means that there is no root to run it from.
+pub async fn run() -> Result<Power> {
+    let feeding = watch::Sender::new(None);
+    let mut fed = feeding.subscribe();
+    duty::keep("reaper", process::reap);
+    duty::keep("watchdog", move || watchdog::run(feeding.clone()));
+    duty::keep("devices", devices::run);
+
+    let node = Arc::new(mount_root().await?);
+    log::info!("{} {}, Secure Boot {}", node.image.name, node.image.version, secure_boot_state());
+    devices::use_new_root();
+    for name in node.image.load_modules.clone() {
+        tokio::spawn(async move {
+            devices::load_module(&name).await.inspect_err(|error| log::warn!("{error:#}"))
+        });
+    }
+    let watched = node.clone();
+    tokio::spawn(async move {
+        loop {
+            watched.update(|status| status.boot.watchdog = fed.borrow_and_update().clone());
+            if fed.changed().await.is_err() {
+                break;
+            }
+        }
+    });
+
+    keep("power", &node, power::run);
+    let loading = node.clone();
+    if let Err(error) = duty::contained(async move { config::load(&loading).await }).await {
+        log::error!("cannot read the node config: {error:#}");
+    }
+    keep("clock", &node, clock::run);
+    keep("storage", &node, storage::run);
+    keep("network", &node, network::run);
+    keep("config", &node, config::run);
+    keep("netboot", &node, netboot::run);
+    keep("install", &node, install::run);
+    let supervisor = Supervisor::new(node.clone());
+    if !node.is_installing() {
+        keep("control", &supervisor, control::serve);
+        keep("supervisor", &supervisor, Supervisor::run);
+        keep("readiness", &supervisor, readiness::run);
+    }
+    keep("kernel log", &node, journal::follow_kernel);
+    keep("journal", &node, journal::run);
+    keep("pstore", &node, pstore::run);
+
+    let power = node.power.subscribe().wait_for(Option::is_some).await?.unwrap_or(Power::Reboot);
+    shutdown::run(&supervisor, power).await;
+    Ok(power)
+}
+
+fn keep<T, F>(name: &'static str, shared: &Arc<T>, work: fn(Arc<T>) -> F)
+where
+    T: Send + Sync + 'static,
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let shared = shared.clone();
+    duty::keep(name, move || work(shared.clone()));
+}
+
+fn secure_boot_state() -> &'static str {
+    let is_set = |name| efi::read(efi::GLOBAL, name).is_ok_and(|value| value == Some(vec![1]));
+    match (is_set("SecureBoot"), is_set("SetupMode")) {
+        (_, true) => "off (setup mode)",
+        (true, false) => "on",
+        (false, false) => "off",
+    }
+}
+
+async fn mount_root() -> Result<Node> {
+    let init_started = uptime::ms();
+    let args = BootArgs::parse(&String::from_utf8_lossy(&std::fs::read("/proc/cmdline")?))?;
+    let search = async {
+        if Path::new("/sys/firmware/efi").exists() {
+            devices::load_module("efivarfs").await?;
+            mounts::firmware_variables()?;
+        }
+        devices::load_module("dm-verity").await?;
+        match args.mode {
+            BootMode::Disk | BootMode::Installer => root::find(args).await,
+            BootMode::Netboot => {
+                netboot::fetch_root(args).await.map(|(device, session)| (Origin::Network(session), device))
+            }
+        }
+    };
+    let ((origin, root_device), ()) = tokio::try_join!(search, devices::load_module("erofs"))?;
+
+    let device = root_device.clone();
+    let open = move || {
+        mounts::switch_root(&root::verified(&device, args.root)?)?;
+        Ok(serde_json::from_slice::<ImageInfo>(&std::fs::read(INFO_PATH)?)?)
+    };
+    let image =
+        duty::blocking("opening the root", Duration::from_secs(120), open).await.with_context(|| {
+            format!("the root on {} cannot be read, or does not match its signed hash", root_device.display())
+        })?;
+
+    let phase = |name: &str, start_ms, end_ms| Phase { name: name.into(), start_ms, end_ms };
+    let boot = BootStatus {
+        mode: args.mode,
+        slot: if let Origin::Disk { slot, .. } = origin { Some(slot) } else { None },
+        secure_boot: secure_boot_state() == "on",
+        root_hash: args.root.hash.to_string(),
+        kernel: rustix::system::uname().release().to_string_lossy().into(),
+        watchdog: None,
+        phases: vec![phase("kernel", 0, init_started), phase("root", init_started, uptime::ms())],
+    };
+    let status =
+        Status { image: image.name.clone(), version: image.version.clone(), boot, ..Status::default() };
+    Ok(Node {
+        config: watch::Sender::new(Arc::new(image.node.clone())),
+        status: watch::Sender::new(status),
+        power: watch::Sender::new(None),
+        image,
+        args,
+        origin,
+        root_device,
+    })
+}

@@ -1,0 +1,158 @@
+//! Finds the root by its hash, and puts dm-verity in front of it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use ashlar_formats::cmdline::{BootArgs, BootMode};
+use ashlar_formats::disk::{self, DiskInfo, Partition, ROOT_TYPE, STATE_TYPE, Table};
+use ashlar_formats::status::Slot;
+use ashlar_formats::verity::{BLOCK_SIZE, Root};
+use futures_util::future::join_all;
+use tokio::time::{Instant, timeout};
+use uuid::Uuid;
+
+use super::root_choice::{NoRoot, Seen, choose};
+use crate::device_mapper::{self, Target};
+use crate::node::Origin;
+use crate::{devices, duty, efi};
+
+/// How long a disk may take to appear.
+const SEARCH_LIMIT: Duration = Duration::from_secs(180);
+/// How long one disk may hold the search up.
+const READ_LIMIT: Duration = Duration::from_secs(15);
+
+struct Found {
+    seen: Seen,
+    root: Option<Partition>,
+}
+
+/// Gives the booted disk, and a device that begins with the root.
+pub async fn find(args: BootArgs) -> Result<(Origin, PathBuf)> {
+    let booted_esp = efi::read_text(efi::LOADER, "LoaderDevicePartUUID")?;
+    let booted_esp =
+        booted_esp.map(|text| Uuid::parse_str(&text)).transpose().context("the boot stub's disk GUID")?;
+    let started = Instant::now();
+    let mut changes = devices::changes();
+    let (mut settled, mut announced) = (false, false);
+    let mut unresponsive = BTreeMap::new();
+    loop {
+        changes.mark_unchanged();
+        let found = survey(args.root, &mut unresponsive).await?;
+        let seen: Vec<_> = found.iter().map(|found| found.seen.clone()).collect();
+        let not_yet = match choose(&seen, booted_esp, args.mode) {
+            // Until first boot every copy of an image has the same GUIDs, and a slower one may still come.
+            Ok(disk) if !disk.has_state && args.mode == BootMode::Disk && !settled => {
+                wait_for_slow_disks().await;
+                settled = true;
+                continue;
+            }
+            Ok(disk) => {
+                let root =
+                    found.iter().find(|found| found.seen == *disk).and_then(|found| found.root.as_ref());
+                match open(disk, root.context("the root has gone")?, args.mode)? {
+                    Some(opened) => return Ok(opened),
+                    None => format!("the kernel does not show the partitions of {}", disk.name),
+                }
+            }
+            Err(NoRoot::NotYetSeen) => NoRoot::NotYetSeen.to_string(),
+            Err(error) => return Err(error.into()),
+        };
+        if started.elapsed() > SEARCH_LIMIT {
+            bail!(not_yet);
+        }
+        if started.elapsed() > Duration::from_secs(10) && !std::mem::replace(&mut announced, true) {
+            log::info!("waiting up to {SEARCH_LIMIT:?} for the disk with root {}", args.root.hash);
+        }
+        // A CD that spins up makes no event.
+        let _ = timeout(Duration::from_secs(1), changes.changed()).await;
+    }
+}
+
+/// A virtio disk is there once its driver is. Other controllers look for disks in the background.
+async fn wait_for_slow_disks() {
+    devices::settled(Duration::ZERO, SEARCH_LIMIT).await;
+    let in_use = |folder: &str| fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some());
+    if ["/sys/class/scsi_host", "/sys/class/nvme", "/sys/bus/usb/devices"].into_iter().any(in_use) {
+        devices::settled(Duration::from_secs(3), Duration::from_secs(60)).await;
+    }
+}
+
+/// Reads all disks side by side. One that does not answer is left alone for a while.
+async fn survey(root: Root, unresponsive: &mut BTreeMap<String, Instant>) -> Result<Vec<Found>> {
+    let mut disks =
+        duty::blocking("listing disks", SEARCH_LIMIT, || Ok(disk::list(Path::new("/sys")))).await?;
+    disks.retain(|disk| unresponsive.get(&disk.name).is_none_or(|since| since.elapsed() > 2 * READ_LIMIT));
+    let read = |disk: DiskInfo| async move {
+        (disk.name.clone(), duty::blocking("reading it", READ_LIMIT, move || Ok(examine(&disk, root))).await)
+    };
+    let mut found = Vec::new();
+    for (name, result) in join_all(disks.into_iter().map(read)).await {
+        match result {
+            Ok(disk) => found.extend(disk),
+            Err(error) => {
+                log::warn!("disk {name}: {error:#}");
+                unresponsive.insert(name, Instant::now());
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn examine(disk: &DiskInfo, root: Root) -> Option<Found> {
+    let mut device = File::open(Path::new("/dev").join(&disk.name)).ok()?;
+    // On a CD the table is the one that serves when the ISO is written to a stick.
+    let table = Table::read(&mut device, if disk.optical { 512 } else { disk.sector_size }).ok()?;
+    let holds_root = |partition: &&Partition| {
+        let mut block = [0; 4096];
+        partition.kind == ROOT_TYPE
+            && partition.size >= root.size()
+            && device
+                .read_exact_at(&mut block, partition.start.saturating_add(root.top_block_offset()))
+                .is_ok()
+            && root.has_top_block(&block)
+    };
+    let root = table.partitions.iter().find(holds_root).cloned();
+    let seen = Seen {
+        name: disk.name.clone(),
+        optical: disk.optical,
+        partition_guids: table.partitions.iter().map(|partition| partition.guid).collect(),
+        root: root.as_ref().map(|partition| partition.number),
+        has_state: table.partitions.iter().any(|partition| partition.kind == STATE_TYPE),
+    };
+    Some(Found { seen, root })
+}
+
+/// None while the kernel has not yet made the partition's device.
+fn open(disk: &Seen, root: &Partition, mode: BootMode) -> Result<Option<(Origin, PathBuf)>> {
+    let device = if disk.optical {
+        let parameters = format!("/dev/{} {}", disk.name, root.start / 512);
+        let size = root.size - root.size % BLOCK_SIZE;
+        device_mapper::create(
+            "medium",
+            &Target { kind: "linear", size, parameters: &parameters, read_only: true },
+        )?
+    } else {
+        disk::partition_device(&disk.name, root.number)
+    };
+    let disk = disk.name.clone();
+    let origin = match mode {
+        BootMode::Disk => Origin::Disk { disk, slot: if root.number == 3 { Slot::B } else { Slot::A } },
+        _ => Origin::Medium { disk },
+    };
+    Ok(device.exists().then_some((origin, device)))
+}
+
+/// Gives a device on which a block that does not match the hash cannot be read.
+pub fn verified(device: &Path, root: Root) -> Result<PathBuf> {
+    let (device, blocks, hash) = (device.display(), root.data_size / BLOCK_SIZE, root.hash);
+    let tree = root.top_block_offset() / BLOCK_SIZE;
+    let parameters = format!("1 {device} {device} {BLOCK_SIZE} {BLOCK_SIZE} {blocks} {tree} sha256 {hash} -");
+    device_mapper::create(
+        "root",
+        &Target { kind: "verity", size: root.data_size, parameters: &parameters, read_only: true },
+    )
+}

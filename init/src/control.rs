@@ -1,0 +1,158 @@
+//! Serves the control socket, which the role manager and through it the operator speak to.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use ashlar_formats::control::{Call, MAX_CALL_SIZE, Reply, Request, SOCKET_PATH, VERSION};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::time::timeout;
+use zeroize::Zeroizing;
+
+use crate::supervisor::Supervisor;
+use crate::{config, console, duty, journal, storage};
+
+const MAX_CLIENTS: usize = 256;
+const CALL_LIMIT: Duration = Duration::from_secs(30);
+/// How long a client may leave a reply unread. An operator's pager can be at the other end.
+const REPLY_LIMIT: Duration = Duration::from_secs(600);
+
+pub async fn serve(supervisor: Arc<Supervisor>) -> Result<()> {
+    let _ = fs::remove_file(SOCKET_PATH);
+    let listener =
+        UnixListener::bind(SOCKET_PATH).with_context(|| format!("cannot listen on {SOCKET_PATH}"))?;
+    fs::set_permissions(SOCKET_PATH, Permissions::from_mode(0o600))?;
+    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
+    loop {
+        let place = places.clone().acquire_owned().await?;
+        let (stream, _) = listener.accept().await?;
+        if stream.peer_cred().is_ok_and(|peer| peer.uid() == 0) {
+            let supervisor = supervisor.clone();
+            tokio::spawn(async move {
+                attend(stream, supervisor).await;
+                drop(place);
+            });
+        }
+    }
+}
+
+struct Client {
+    from: OwnedReadHalf,
+    to: OwnedWriteHalf,
+}
+
+async fn attend(stream: UnixStream, supervisor: Arc<Supervisor>) {
+    let (from, to) = stream.into_split();
+    let mut client = Client { from, to };
+    if let Err(error) = answer(&mut client, supervisor).await {
+        let _ = client.send(&Reply::<()>::Error(format!("{error:#}"))).await;
+    }
+}
+
+/// Errors never quote the line, which may hold a key.
+fn parse(line: &[u8]) -> Result<Request> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let Ok(Versioned { version }) = serde_json::from_slice(line) else {
+        bail!("a call is one line of JSON with a version, of at most {MAX_CALL_SIZE} bytes")
+    };
+    ensure!(version == VERSION, "the call is of version {version}, and init speaks version {VERSION}");
+    match serde_json::from_slice(line) {
+        Ok(Call { request, .. }) => Ok(request),
+        Err(error) => bail!("the request is not one that init knows (column {})", error.column()),
+    }
+}
+
+async fn answer(client: &mut Client, supervisor: Arc<Supervisor>) -> Result<()> {
+    let mut line = Zeroizing::new(Vec::new());
+    let mut reader = BufReader::new((&mut client.from).take(MAX_CALL_SIZE));
+    timeout(CALL_LIMIT, reader.read_until(b'\n', &mut line)).await.context("no call came")??;
+    let node = supervisor.node.clone();
+    match parse(&line)? {
+        Request::Declare { roles, services } => client.reply(supervisor.declare(roles, services)?).await,
+        Request::Restart { service } => client.reply(supervisor.restart(&service)?).await,
+        Request::Announce(text) => {
+            console::say(&format!("ashlar: {text}"));
+            client.reply(()).await
+        }
+        Request::Power(power) => client.reply(()).await.inspect(|()| node.shut_down(power)),
+        Request::Status { follow: false } => {
+            let status = node.status.borrow().clone();
+            client.reply(status).await
+        }
+        Request::Status { follow: true } => client.follow(node.status.subscribe()).await,
+        Request::WatchConfig => client.follow(node.config.subscribe()).await,
+        Request::Config(request) => {
+            client.reply(duty::contained(async move { config::handle(&node, request).await }).await?).await
+        }
+        Request::Storage(request) => {
+            client.reply(duty::contained(async move { storage::handle(&node, request).await }).await?).await
+        }
+        Request::Logs(query) => {
+            let (sender, mut records) = mpsc::channel(32);
+            let forward = async move {
+                while let Some(record) = client.unless_gone(records.recv()).await? {
+                    client.reply(record).await?;
+                }
+                Ok(())
+            };
+            tokio::try_join!(journal::read(query, sender), forward).map(drop)
+        }
+    }
+}
+
+impl Client {
+    async fn send(&mut self, reply: &Reply<impl Serialize>) -> Result<()> {
+        let mut line = serde_json::to_vec(reply)?;
+        line.push(b'\n');
+        Ok(timeout(REPLY_LIMIT, self.to.write_all(&line)).await??)
+    }
+
+    async fn reply(&mut self, value: impl Serialize) -> Result<()> {
+        self.send(&Reply::Ok(value)).await
+    }
+
+    async fn unless_gone<T>(&mut self, wait: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            value = wait => Ok(value),
+            _ = self.from.read_u8() => bail!("the client has gone"),
+        }
+    }
+
+    async fn follow<T: Serialize + Clone>(&mut self, mut values: watch::Receiver<T>) -> Result<()> {
+        loop {
+            let value = values.borrow_and_update().clone();
+            self.reply(value).await?;
+            // A boot changes the status in bursts, of which the last is enough.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            self.unless_gone(values.changed()).await??;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bad_call_is_refused_without_being_quoted() {
+        assert!(matches!(parse(br#"{"version":1,"request":{"power":"off"}}"#), Ok(Request::Power(_))));
+        for (line, cause) in [
+            (r#"{"version":2,"request":"SECRET"}"#, "version 2"),
+            (r#"{"version":1,"request":"SECRET"}"#, "not one that init knows"),
+            ("SECRET", "one line of JSON"),
+        ] {
+            let error = parse(line.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("SECRET"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The firmware's variables. They live in flash memory, so writing one can take a while.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{IFlags, ioctl_getflags, ioctl_setflags};
+use uuid::{Uuid, uuid};
+
+pub const FOLDER: &str = "/sys/firmware/efi/efivars";
+/// The vendor of the variables that the UEFI specification defines.
+pub const GLOBAL: Uuid = uuid!("8be4df61-93ca-11d2-aa0d-00e098032b8c");
+/// The vendor of systemd-boot's and its stub's variables.
+pub const LOADER: Uuid = uuid!("4a67b082-0a4c-41cf-b6c7-440b29bb8c4f");
+
+/// Non-volatile, and visible to boot services and at run time.
+const PERSISTENT: u32 = 7;
+
+fn path(vendor: Uuid, name: &str) -> PathBuf {
+    Path::new(FOLDER).join(format!("{name}-{vendor}"))
+}
+
+/// The value, without its attributes. None if there is no such variable, or no firmware.
+pub fn read(vendor: Uuid, name: &str) -> Result<Option<Vec<u8>>> {
+    match fs::read(path(vendor, name)) {
+        Ok(bytes) => Ok(bytes.get(4..).map(<[u8]>::to_vec)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error).with_context(|| format!("cannot read the firmware variable {name}")),
+    }
+}
+
+/// A value that is UTF-16 text.
+pub fn read_text(vendor: Uuid, name: &str) -> Result<Option<String>> {
+    Ok(read(vendor, name)?.map(|bytes| {
+        let units = bytes.as_chunks().0.iter().map(|pair| u16::from_le_bytes(*pair));
+        String::from_utf16_lossy(&units.take_while(|unit| *unit != 0).collect::<Vec<_>>())
+    }))
+}
+
+pub fn write(vendor: Uuid, name: &str, value: &[u8]) -> Result<()> {
+    let path = path(vendor, name);
+    unprotect(&path);
+    let file = File::options().write(true).create(true).truncate(false).open(&path);
+    // The kernel wants the attributes and the value in one write.
+    file.and_then(|mut file| file.write_all(&[&PERSISTENT.to_le_bytes(), value].concat()))
+        .with_context(|| format!("cannot write the firmware variable {name}"))
+}
+
+pub fn delete(vendor: Uuid, name: &str) -> Result<()> {
+    let path = path(vendor, name);
+    unprotect(&path);
+    fs::remove_file(&path).with_context(|| format!("cannot delete the firmware variable {name}"))
+}
+
+/// The kernel marks most variables immutable, against a careless `rm`.
+fn unprotect(path: &Path) {
+    if let Ok(file) = File::open(path) {
+        let _ = ioctl_getflags(&file).and_then(|flags| ioctl_setflags(&file, flags - IFlags::IMMUTABLE));
+    }
+}

@@ -1,0 +1,228 @@
+//! The life of one service: wait, start, watch, stop, pause, and again.
+//!
+//! No process of one run outlives it, and the pause grows for as long as the service keeps failing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use ashlar_formats::service::{Restart, ServiceSpec};
+use ashlar_formats::status::{Exit, ServiceState, ServiceStatus, Status};
+use ashlar_formats::storage::VolumeState;
+use rustix::process::Signal;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::cgroup::Cgroup;
+use super::output::Capture;
+use super::spawn::Sandbox;
+use super::{ROLE_MANAGER, account, health};
+use crate::duty;
+use crate::node::Node;
+use crate::process::Child;
+
+/// After so many failures in a row the node reports the service as failed. It still keeps trying.
+const FAILURES_TO_REPORT: u32 = 5;
+/// Being healthy for this long forgives earlier failures.
+const STEADY: Duration = Duration::from_secs(30);
+const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long killed processes may take to go. One stuck in the kernel is left behind.
+const KILL_LIMIT: Duration = Duration::from_secs(5);
+
+/// `Run`, sent again, means restart.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Run,
+    Stop,
+}
+
+enum End {
+    Ordered,
+    Finished,
+    Failed(String),
+}
+
+pub struct Service {
+    node: Arc<Node>,
+    name: String,
+    spec: ServiceSpec,
+}
+
+/// What a service has to wait for, if anything.
+fn obstacle(name: &str, spec: &ServiceSpec, status: &Status) -> Option<String> {
+    if name != ROLE_MANAGER && status.storage.state != VolumeState::Mounted {
+        return Some("waiting for storage".into());
+    }
+    let is_healthy =
+        |other: &String| status.services.get(other).is_some_and(|other| other.state.is_healthy());
+    spec.after.iter().find(|other| !is_healthy(other)).map(|other| format!("waiting for {other}"))
+}
+
+async fn next_order(orders: &mut watch::Receiver<Order>) {
+    // The sender lives for as long as the service does.
+    let _ = orders.changed().await;
+}
+
+impl Service {
+    pub fn new(node: Arc<Node>, name: &str, spec: ServiceSpec) -> Arc<Self> {
+        let service = Arc::new(Self { node, name: name.into(), spec });
+        service.report(|_| {});
+        service
+    }
+
+    fn report(&self, change: impl FnOnce(&mut ServiceStatus)) {
+        self.node.update(|status| change(status.services.entry(self.name.clone()).or_default()));
+    }
+
+    fn enter(&self, state: ServiceState, detail: Option<String>) {
+        self.report(|status| (status.state, status.detail) = (state, detail));
+    }
+
+    fn status(&self) -> ServiceStatus {
+        self.node.status.borrow().services.get(&self.name).cloned().unwrap_or_default()
+    }
+
+    fn part(&self) -> String {
+        format!("service {}", self.name)
+    }
+
+    /// Returns when it was ordered to stop, and has.
+    pub async fn supervise(self: Arc<Self>, mut orders: watch::Receiver<Order>) {
+        while *orders.borrow_and_update() == Order::Run {
+            let end = duty::contained(self.clone().run_once(orders.clone())).await;
+            let pause =
+                match end.unwrap_or_else(|error| End::Failed(format!("could not be started: {error:#}"))) {
+                    End::Ordered => Duration::ZERO,
+                    End::Finished => {
+                        self.enter(ServiceState::Finished, None);
+                        self.node.recover(&self.part());
+                        Duration::MAX
+                    }
+                    End::Failed(why) => self.failed(why),
+                };
+            let _ = timeout(pause, next_order(&mut orders)).await;
+            self.report(|status| status.restarts += 1);
+        }
+        Cgroup::of(&self.name).remove();
+        self.node.recover(&self.part());
+        self.node.update(|status| drop(status.services.remove(&self.name)));
+    }
+
+    /// Reports a failure, and gives the pause before the next try.
+    fn failed(&self, why: String) -> Duration {
+        self.report(|status| status.failures = status.failures.saturating_add(1));
+        let ServiceStatus { failures, last_output, .. } = self.status();
+        let for_good = self.spec.restart == Restart::Never;
+        let pause = if for_good { Duration::MAX } else { duty::back_off(failures) };
+        if !for_good {
+            log::warn!("service {} {why}; starting it again in {pause:?}", self.name);
+        }
+        if (for_good || failures >= FAILURES_TO_REPORT)
+            && !self.node.status.borrow().failures.contains_key(&self.part())
+        {
+            let said =
+                last_output.last().map(|line| format!("; its last line was: {line}")).unwrap_or_default();
+            self.node.fail(&self.part(), &format!("service {} {why}{said}", self.name));
+        }
+        self.enter(if for_good { ServiceState::Failed } else { ServiceState::Restarting }, Some(why));
+        pause
+    }
+
+    async fn run_once(self: Arc<Self>, mut orders: watch::Receiver<Order>) -> Result<End> {
+        let sandbox = tokio::select! {
+            biased;
+            () = next_order(&mut orders) => return Ok(End::Ordered),
+            sandbox = self.prepare() => sandbox?,
+        };
+        let (child, pipe) = sandbox.start(&self.spec.command)?;
+        let output = Capture::start(&self.name, pipe);
+        self.report(|status| {
+            (status.state, status.detail, status.pid) = (ServiceState::Starting, None, Some(child.pid))
+        });
+        let end = tokio::select! {
+            biased;
+            () = next_order(&mut orders) => End::Ordered,
+            exit = child.ended() => match exit {
+                Exit::Code(0) if self.spec.restart != Restart::Always => End::Finished,
+                _ if sandbox.cgroup.ran_out_of_memory() => End::Failed("ran out of memory".into()),
+                exit => End::Failed(exit.to_string()),
+            },
+            why = self.watch_health(&sandbox) => End::Failed(why),
+        };
+        let exit = self.stop(&child, &sandbox.cgroup).await;
+        let last_output = output.finish().await;
+        self.report(|status| (status.pid, status.last_exit, status.last_output) = (None, exit, last_output));
+        if matches!(end, End::Ordered) {
+            log::info!("service {} stopped", self.name);
+        }
+        Ok(end)
+    }
+
+    async fn prepare(&self) -> Result<Sandbox> {
+        let mut status = self.node.status.subscribe();
+        loop {
+            let Some(obstacle) = obstacle(&self.name, &self.spec, &status.borrow_and_update()) else { break };
+            self.enter(ServiceState::Waiting, Some(obstacle));
+            status.changed().await?;
+        }
+        let account = if self.name == ROLE_MANAGER { None } else { Some(account::open(&self.name).await?) };
+        Sandbox::new(&self.name, &self.spec, account)
+    }
+
+    /// Returns why the service must be restarted. A task is only ever waited for.
+    async fn watch_health(&self, sandbox: &Sandbox) -> String {
+        if self.spec.restart != Restart::Always {
+            return std::future::pending().await;
+        }
+        let mut watch = health::Watch::new(self.spec.health.as_ref());
+        let started = Instant::now();
+        loop {
+            sleep(watch.pause()).await;
+            let result = health::probe(self.spec.health.as_ref(), sandbox).await;
+            match (
+                watch.judge(result.is_ok(), started.elapsed()),
+                result.err().map(|error| format!("{error:#}")),
+            ) {
+                (Some(state), detail) => self.enter(state, detail),
+                (None, detail) => return format!("failed its health check: {}", detail.unwrap_or_default()),
+            }
+            // One that has been failing may be only a moment from its next failure.
+            if self.status().state.is_healthy() && started.elapsed() >= STEADY {
+                self.report(|status| status.failures = 0);
+                self.node.recover(&self.part());
+            }
+        }
+    }
+
+    async fn stop(&self, child: &Child, cgroup: &Cgroup) -> Option<Exit> {
+        self.enter(ServiceState::Stopping, None);
+        child.signal(Signal::TERM);
+        let grace = self.spec.stop_timeout.map_or(DEFAULT_STOP_TIMEOUT, |span| span.0);
+        if timeout(grace, child.ended()).await.is_err() {
+            log::warn!("service {} did not stop within {grace:?}; killing it", self.name);
+        }
+        child.signal(Signal::KILL);
+        let _ = timeout(KILL_LIMIT, cgroup.kill()).await;
+        timeout(Duration::from_secs(1), child.ended()).await.ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_service_waits_for_storage_and_then_for_those_before_it() {
+        let spec = ServiceSpec { after: vec!["db".into()], ..ServiceSpec::default() };
+        let mut status = Status::default();
+        assert_eq!(obstacle(ROLE_MANAGER, &ServiceSpec::default(), &status), None);
+        assert_eq!(obstacle("app", &spec, &status).unwrap(), "waiting for storage");
+        status.storage.state = VolumeState::Mounted;
+        for (state, waits) in
+            [(ServiceState::Starting, true), (ServiceState::Failed, true), (ServiceState::Finished, false)]
+        {
+            status.services.insert("db".into(), ServiceStatus { state, ..ServiceStatus::default() });
+            assert_eq!(obstacle("app", &spec, &status).is_some(), waits);
+        }
+    }
+}

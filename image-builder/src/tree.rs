@@ -6,6 +6,13 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use anyhow::{Result, bail, ensure};
+
+/// The kernel's limits on a path, on one name in it, and on the links followed for it.
+const MAX_PATH: usize = 4095;
+const MAX_NAME: usize = 255;
+const MAX_LINKS: usize = 40;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
     Bytes(Cow<'static, [u8]>),
@@ -47,6 +54,18 @@ impl Entry {
     pub fn new(kind: Kind, mode: u16) -> Self {
         Self { kind, mode, uid: 0, gid: 0, capabilities: 0 }
     }
+
+    pub fn dir() -> Self {
+        Self::new(Kind::Dir, 0o755)
+    }
+
+    pub fn link(target: impl Into<String>) -> Self {
+        Self::new(Kind::Symlink(target.into()), 0o777)
+    }
+
+    pub fn bytes(bytes: impl Into<Cow<'static, [u8]>>, mode: u16) -> Self {
+        Self::new(Kind::File(Content::Bytes(bytes.into())), mode)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,22 +75,130 @@ pub struct Tree {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { entries: BTreeMap::from([("/".into(), Entry::new(Kind::Dir, 0o755))]) }
+        Self { entries: BTreeMap::from([("/".into(), Entry::dir())]) }
     }
 }
 
+/// The folder that holds `path`, and its name there.
+pub fn split(path: &str) -> (&str, &str) {
+    match path.rsplit_once('/') {
+        Some(("", name)) => ("/", name),
+        Some(parts) => parts,
+        None => ("/", path),
+    }
+}
+
+pub fn join(folder: &str, name: &str) -> String {
+    format!("{}/{name}", folder.trim_end_matches('/'))
+}
+
+/// Whether `path` is `folder` or lies under it.
+pub fn is_within(path: &str, folder: &str) -> bool {
+    path.strip_prefix(folder.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// Walks `path` as the kernel would, with `link_at` saying where the links are. `None` if they go in a circle.
+pub fn follow<'a>(path: &str, link_at: impl Fn(&str) -> Option<&'a str>) -> Option<String> {
+    let mut ahead: Vec<&str> = path.rsplit('/').collect();
+    let (mut walked, mut links) = (String::new(), 0);
+    while let Some(name) = ahead.pop() {
+        match name {
+            "" | "." => {}
+            ".." => walked.truncate(walked.rfind('/').unwrap_or(0)),
+            _ => {
+                let next = format!("{walked}/{name}");
+                let Some(target) = link_at(&next) else {
+                    walked = next;
+                    continue;
+                };
+                links += 1;
+                if links > MAX_LINKS {
+                    return None;
+                }
+                if target.starts_with('/') {
+                    walked.clear();
+                }
+                ahead.extend(target.rsplit('/'));
+            }
+        }
+    }
+    Some(if walked.is_empty() { "/".into() } else { walked })
+}
+
 impl Tree {
-    /// Puts `entry` at `path`, making the folders above it.
-    pub fn insert(&mut self, path: &str, entry: Entry) -> anyhow::Result<()> {
+    /// Puts `entry` at `path`, making the folders above it. Only a folder can replace a folder.
+    pub fn insert(&mut self, path: &str, entry: Entry) -> Result<()> {
+        let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains('\0');
+        let normal = path == "/" || path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_name));
+        ensure!(normal, "{path:?} is not a plain absolute path");
+        ensure!(
+            path.len() <= MAX_PATH && path.split('/').all(|name| name.len() <= MAX_NAME),
+            "{path} is too long: a path may have {MAX_PATH} bytes, and a name {MAX_NAME}"
+        );
+        if let Kind::Symlink(target) = &entry.kind {
+            let usable = (1..=MAX_PATH).contains(&target.len()) && !target.contains('\0');
+            ensure!(usable, "the link {path} cannot point to {target:?}");
+        }
+        let replaces_folder = self.get(path).is_some_and(|old| old.kind == Kind::Dir);
+        ensure!(!replaces_folder || entry.kind == Kind::Dir, "{path} is a folder");
         for (slash, _) in path.match_indices('/').skip(1) {
-            self.entries.entry(path[..slash].into()).or_insert_with(|| Entry::new(Kind::Dir, 0o755));
+            match self.get(&path[..slash]) {
+                None => drop(self.entries.insert(path[..slash].into(), Entry::dir())),
+                Some(above) if above.kind == Kind::Dir => {}
+                Some(_) => bail!("{path} cannot be made, because {} is not a folder", &path[..slash]),
+            }
         }
         self.entries.insert(path.into(), entry);
         Ok(())
     }
 
+    /// The entry at exactly `path`, following no link.
+    pub fn get(&self, path: &str) -> Option<&Entry> {
+        self.entries.get(path)
+    }
+
+    /// Where `path` leads once every link is followed, whether or not anything is there.
+    pub fn resolve(&self, path: &str) -> Option<String> {
+        follow(path, |path| match &self.get(path)?.kind {
+            Kind::Symlink(target) => Some(target.as_str()),
+            _ => None,
+        })
+    }
+
     /// Every entry in byte order of its path, so "/" is first and a folder comes before what it holds.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Entry)> {
         self.entries.iter().map(|(path, entry)| (path.as_str(), entry))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn links_are_followed_and_never_leave_the_tree() {
+        let mut tree = Tree::default();
+        for (path, target) in [("/lib", "usr/lib"), ("/usr/lib/a", "../../../../etc/b"), ("/loop", "/loop")] {
+            tree.insert(path, Entry::link(target)).unwrap();
+        }
+        assert_eq!(tree.resolve("/lib/../bin//x/.").as_deref(), Some("/usr/bin/x"));
+        assert_eq!(tree.resolve("/lib/a").as_deref(), Some("/etc/b"));
+        assert_eq!(tree.resolve("/loop/x"), None);
+    }
+
+    proptest! {
+        #[test]
+        fn every_entry_stays_inside_a_folder(inserts in prop::collection::vec(("(/[ab.]{0,2}){0,3}", 0..3usize), 0..12)) {
+            let mut tree = Tree::default();
+            for (path, kind) in inserts {
+                let _ = tree.insert(&path, [Entry::dir(), Entry::link("a"), Entry::bytes(vec![], 0)][kind].clone());
+            }
+            for (path, _) in tree.iter() {
+                prop_assert_eq!(tree.get(split(path).0).map(|parent| &parent.kind), Some(&Kind::Dir));
+                prop_assert_eq!(follow(path, |_| None), Some(path.to_owned()));
+            }
+        }
     }
 }

@@ -1,1 +1,166 @@
-//! A folder with a manifest.
+//! A project: a folder with a manifest, keys, a lock and `out/`.
+//!
+//! Any number of builds may run at once on one project. One does the work, and the rest find it done.
+
+mod create;
+mod spdx;
+mod stamps;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+use serde::Serialize;
+
+pub use self::create::{Created, create};
+use self::stamps::Stamps;
+use crate::assemble::assemble;
+use crate::contents::Format;
+pub use crate::inputs::Guest;
+use crate::inputs::cache::{Damaged, lock_file};
+use crate::inputs::lock::{self, write_whole};
+use crate::inputs::{Cache, Fetcher, Inputs};
+use crate::keys::{self, Keys};
+use crate::manifest::Plan;
+use crate::progress::Progress;
+
+pub const KEYS_DIR: &str = "keys";
+pub const OUT_DIR: &str = "out";
+/// How many damaged packages one build fetches anew.
+const MAX_REPAIRS: usize = 64;
+
+pub struct Options<'a> {
+    pub formats: &'a [Format],
+    /// Fail rather than change `ashlar.lock`.
+    pub locked: bool,
+    /// Fail rather than use the network.
+    pub offline: bool,
+    pub guest: Guest,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Built {
+    pub name: String,
+    pub version: String,
+    /// Whether everything was up to date already.
+    pub fresh: bool,
+    /// One for each format that was asked for, then the UKI and the bill of materials.
+    pub outputs: Vec<PathBuf>,
+    #[serde(skip)]
+    out_dir: PathBuf,
+}
+
+impl Built {
+    /// Of the file, or for netboot the folder.
+    pub fn path(&self, format: Format) -> PathBuf {
+        let name = &self.name;
+        self.out_dir.join(match format {
+            Format::Disk => format!("{name}.raw"),
+            Format::Qcow2 => format!("{name}.qcow2"),
+            Format::Installer => format!("{name}-installer.raw"),
+            Format::Iso => format!("{name}.iso"),
+            Format::Netboot => "netboot".into(),
+        })
+    }
+
+    pub fn uki(&self) -> PathBuf {
+        self.out_dir.join(format!("{}.efi", self.name))
+    }
+
+    fn bill_of_materials(&self) -> PathBuf {
+        self.out_dir.join(format!("{}.spdx.json", self.name))
+    }
+}
+
+/// Builds what is missing or stale. If nothing is, it only reads the manifest and looks at files' times.
+pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Result<Built> {
+    let plan = Plan::load(dir)?;
+    let (name, version) = (plan.manifest.name.clone(), plan.manifest.version.clone());
+    let mut built = Built { name, version, fresh: true, outputs: Vec::new(), out_dir: dir.join(OUT_DIR) };
+    let mut formats = options.formats.to_vec();
+    formats.sort();
+    formats.dedup();
+    built.outputs = formats.iter().map(|format| built.path(*format)).collect();
+    built.outputs.extend([built.uki(), built.bill_of_materials()]);
+
+    let is_fresh = |built: &Built| -> Result<bool> {
+        let (stamps, inputs) = (Stamps::read(&built.out_dir), stamps::of_inputs(&plan, options.guest)?);
+        Ok(built.outputs.iter().all(|output| stamps.is_fresh(output, &inputs)))
+    };
+    if is_fresh(&built)? {
+        return Ok(built);
+    }
+    fs::create_dir_all(&built.out_dir).with_context(|| format!("cannot make {}", built.out_dir.display()))?;
+    let _alone = lock_file(&built.out_dir.join(".lock"), progress)?;
+    if is_fresh(&built)? {
+        return Ok(built);
+    }
+
+    built.fresh = false;
+    ensure_keys(&plan, progress)?;
+    for _ in 0..MAX_REPAIRS {
+        match build_once(&plan, &formats, options, &built, progress) {
+            Err(error) if error.downcast_ref::<Damaged>().is_some() => progress.warn(&error.root_cause().to_string()),
+            other => return other.map(|()| built),
+        }
+    }
+    bail!("the cache keeps being damaged; check the disk that holds {}", Cache::of_user()?.path().display())
+}
+
+/// A project that was never built gets keys. One that was has lost them, and nodes may depend on those.
+fn ensure_keys(plan: &Plan, progress: &dyn Progress) -> Result<()> {
+    let keys_dir = plan.dir.join(KEYS_DIR);
+    if keys_dir.symlink_metadata().is_ok() {
+        return Ok(());
+    }
+    if plan.dir.join(lock::FILE).exists() {
+        bail!(
+            "{} is missing, though this project has been built before. Restore it: nodes accept only what its \
+             keys sign. Or, if there are no such nodes, make new keys with `ashlar new {}`",
+            keys_dir.display(),
+            plan.dir.display()
+        );
+    }
+    progress.step("Making keys", None);
+    create::ignore_private_files(&plan.dir)?;
+    keys::generate(&keys_dir, &plan.manifest.name)?;
+    progress.warn(&format!("made new keys in {}; back them up, and keep them secret", keys_dir.display()));
+    Ok(())
+}
+
+fn build_once(
+    plan: &Plan,
+    formats: &[Format],
+    options: &Options<'_>,
+    built: &Built,
+    progress: &dyn Progress,
+) -> Result<()> {
+    let fixed_epoch = source_date_epoch()?;
+    let cache = Cache::of_user()?;
+    let lock = Fetcher { plan, cache: &cache, locked: options.locked, offline: options.offline, progress }.run()?;
+    // Taken before anything is read, so that a file that changes during the build makes it stale.
+    let stamp = stamps::of_inputs(plan, options.guest)?;
+    let mut stamps = Stamps::read(&built.out_dir);
+    let stale = |format: &Format| !stamps.is_fresh(&built.path(*format), &stamp);
+    let formats: Vec<_> = formats.iter().copied().filter(stale).collect();
+
+    let keys = Keys::load(&plan.dir, &plan.manifest.secure_boot)?;
+    let epoch = fixed_epoch.unwrap_or(lock.epoch);
+    let inputs = Inputs { plan, lock: &lock, cache: &cache, guest: options.guest, trust: keys.trust(), epoch };
+    let (contents, packages) = inputs.gather(&formats, progress)?;
+    assemble(&contents, &keys, &formats, &built.out_dir, progress)?;
+    write_whole(&built.bill_of_materials(), &spdx::document(&inputs, &packages)?)?;
+
+    built.outputs.iter().for_each(|output| stamps.record(output, &stamp));
+    stamps.write(&built.out_dir)
+}
+
+fn source_date_epoch() -> Result<Option<u64>> {
+    let Some(text) = env::var("SOURCE_DATE_EPOCH").ok().filter(|text| !text.trim().is_empty()) else {
+        return Ok(None);
+    };
+    match text.trim().parse::<u32>() {
+        Ok(seconds) => Ok(Some(seconds.into())),
+        Err(_) => bail!("SOURCE_DATE_EPOCH is {text:?}; give seconds since 1970, or unset it"),
+    }
+}

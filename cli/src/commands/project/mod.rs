@@ -1,8 +1,118 @@
-//! Commands: project.
+//! Commands for a project's folder: `new`, `build`, `doctor` and `schema`.
+
+mod doctor;
+
+use std::io::{Write, stdout};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use ashlar_formats::node_config::NodeConfig;
+use ashlar_formats::text::printable;
+use ashlar_image_builder::contents::Format;
+use ashlar_image_builder::manifest::{Manifest, Schema};
+use ashlar_image_builder::project::{self, Built, Guest, Options};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
+use super::Context;
+use crate::guest;
+use crate::report::Steps;
+
+const FORMATS: [(&str, Format, &str); 5] = [
+    ("disk", Format::Disk, "NAME.raw, a disk that is ready to boot"),
+    ("qcow2", Format::Qcow2, "NAME.qcow2, the same for libvirt, Proxmox and OpenStack"),
+    ("installer", Format::Installer, "NAME-installer.raw, for a USB stick"),
+    ("iso", Format::Iso, "NAME.iso, the installer as a CD"),
+    ("netboot", Format::Netboot, "netboot/, for PXE and HTTP boot"),
+];
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Start a project: a manifest, keys and a .gitignore
+    ///
+    /// In a folder that has a manifest and no keys, this makes only the keys. It never replaces either.
+    New {
+        /// The folder, which also names the image
+        #[arg(id = "folder", value_name = "DIR")]
+        dir: PathBuf,
+        /// Include a layer, such as jobs
+        #[arg(long = "with", value_name = "LAYER", value_delimiter = ',')]
+        layers: Vec<String>,
+    },
+    /// Build and sign the image, into out/
+    Build {
+        /// What to write; may be given several times
+        #[arg(long = "format", value_name = "F", default_value = "disk", value_delimiter = ',')]
+        #[arg(ignore_case = true, value_parser = format_parser())]
+        formats: Vec<Format>,
+        /// Fail rather than change ashlar.lock
+        #[arg(long)]
+        locked: bool,
+        /// Use only what is in the cache
+        #[arg(long)]
+        offline: bool,
+    },
+    /// Show what this machine lacks, and the command that installs it
+    Doctor,
+    /// Print the JSON Schema of ashlar.toml, for editors
+    Schema {
+        /// That of a node.toml instead
+        #[arg(long)]
+        node: bool,
+    },
+}
 
-pub fn run(_context: &super::Context, command: Command) -> anyhow::Result<std::process::ExitCode> {
-    match command {}
+fn format_parser() -> impl TypedValueParser<Value = Format> {
+    let names = PossibleValuesParser::new(FORMATS.map(|(name, _, help)| PossibleValue::new(name).help(help)));
+    names.try_map(|name| {
+        let found = FORMATS.iter().find(|(known, ..)| known.eq_ignore_ascii_case(&name));
+        found.map(|(_, format, _)| *format).ok_or("no such format")
+    })
+}
+
+pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::New { dir, layers } => new(context, &dir, &layers)?,
+        Command::Build { formats, locked, offline } => {
+            let built = build(context, &formats, locked, offline)?;
+            if context.json {
+                writeln!(stdout(), "{}", serde_json::to_string_pretty(&built)?)?;
+            } else {
+                let state = if built.fresh { "is up to date" } else { "is built" };
+                eprintln!("{} {} {state}", built.name, built.version);
+                built.outputs.iter().try_for_each(|output| writeln!(stdout(), "{}", shown(output)))?;
+            }
+        }
+        Command::Doctor => return doctor::run(context),
+        Command::Schema { node: false } => write!(stdout(), "{}", Schema::of::<Manifest>())?,
+        Command::Schema { node: true } => write!(stdout(), "{}", Schema::of::<NodeConfig>())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn shown(path: &Path) -> String {
+    printable(&path.strip_prefix("./").unwrap_or(path).to_string_lossy()).into_owned()
+}
+
+fn new(context: &Context, dir: &Path, layers: &[String]) -> Result<()> {
+    let created = project::create(dir, layers)?;
+    if context.json {
+        return Ok(writeln!(stdout(), "{}", serde_json::to_string_pretty(&created)?)?);
+    }
+    let mut out = stdout().lock();
+    if created.new_manifest {
+        writeln!(out, "{}: the manifest of the image {:?}", shown(&created.manifest), created.name)?;
+    }
+    writeln!(out, "{}: its keys. Back them up and keep them secret: nodes obey whoever has them", shown(&created.keys))?;
+    Ok(writeln!(out, "To build and boot it, run `ashlar run` in that folder.")?)
+}
+
+fn build(context: &Context, formats: &[Format], locked: bool, offline: bool) -> Result<Built> {
+    let guest = Guest { init: guest::INIT, role_manager: guest::ROLE_MANAGER };
+    project::build(&context.dir, &Options { formats, locked, offline, guest }, &Steps::default())
+}
+
+/// Says nothing when everything is up to date.
+pub(super) fn build_if_stale(context: &Context, formats: &[Format], offline: bool) -> Result<Built> {
+    build(context, formats, false, offline)
 }

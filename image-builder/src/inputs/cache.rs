@@ -1,0 +1,254 @@
+//! Unpacked packages, kept by the hash of their download and shared by every project and process.
+//!
+//! An entry appears whole or not at all, and never changes. Its files are stored by number, so no name in
+//! an archive ever becomes a path on this machine. A file's hash is checked whenever it is used.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, bail, ensure};
+use ashlar_formats::units::{ByteSize, GIB};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use crate::progress::Progress;
+use crate::tree::{self, Content};
+
+/// Its number is the format's version.
+const PACKAGES: &str = "packages-1";
+const INDEX: &str = "index.json";
+pub const MAX_PACKAGE_SIZE: u64 = 16 * GIB;
+pub const MAX_ENTRIES: usize = 500_000;
+/// Scratch folders of this age were left by a build that was killed.
+const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Cache {
+    dir: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Item {
+    Dir,
+    File { number: usize, size: u64, sha256: String, executable: bool },
+    Link(String),
+}
+
+pub struct Unpacked {
+    dir: PathBuf,
+    pub items: BTreeMap<String, Item>,
+}
+
+/// A cached file had changed. Its package is gone from the cache, so another try fetches it anew.
+#[derive(Debug)]
+pub struct Damaged(String);
+
+impl fmt::Display for Damaged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the cached copy of {} was damaged, and has been removed", self.0)
+    }
+}
+
+impl std::error::Error for Damaged {}
+
+/// Copies everything, and gives its size and SHA-256.
+pub fn copy_hashed(mut from: impl Read, mut to: impl Write) -> io::Result<(u64, String)> {
+    let (mut hash, mut size, mut buffer) = (Sha256::new(), 0, vec![0; 64 << 10]);
+    loop {
+        let count = match from.read(&mut buffer) {
+            Ok(0) => return Ok((size, hex::encode(hash.finalize()))),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            other => other?,
+        };
+        hash.update(&buffer[..count]);
+        to.write_all(&buffer[..count])?;
+        size += count as u64;
+    }
+}
+
+pub fn hash_file(path: &Path) -> Result<String> {
+    let hashed = File::open(path).and_then(|file| copy_hashed(file, io::sink()));
+    Ok(hashed.with_context(|| format!("cannot read {}", path.display()))?.1)
+}
+
+/// Holds `path` against other processes until the result is dropped or this process ends.
+pub fn lock_file(path: &Path, progress: &dyn Progress) -> Result<File> {
+    let context = || format!("cannot lock {}", path.display());
+    let file = File::options().create(true).append(true).open(path).with_context(context)?;
+    if file.try_lock().is_err() {
+        progress.step("Waiting for another build", None);
+        file.lock().with_context(context)?;
+    }
+    Ok(file)
+}
+
+impl Cache {
+    /// Under `XDG_CACHE_HOME`.
+    pub fn of_user() -> Result<Self> {
+        let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+        let base = named.or_else(|| Some(env::home_dir()?.join(".cache")));
+        Ok(Self::at(base.context("there is no home folder to keep downloads in; set XDG_CACHE_HOME")?.join("ashlar")))
+    }
+
+    pub fn at(dir: PathBuf) -> Self {
+        Self { dir }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn folder(&self, name: &str) -> Result<PathBuf> {
+        let dir = self.dir.join(name);
+        fs::create_dir_all(&dir).with_context(|| {
+            format!("cannot make {}; set XDG_CACHE_HOME to a folder that you can write to", dir.display())
+        })?;
+        Ok(dir)
+    }
+
+    pub fn scratch(&self) -> Result<TempDir> {
+        let dir = self.folder("tmp")?;
+        tempfile::tempdir_in(&dir).with_context(|| format!("cannot write in {}", dir.display()))
+    }
+
+    /// One process at a time fetches, so that builds side by side download each package once.
+    pub fn lock(&self, progress: &dyn Progress) -> Result<File> {
+        let scratch = self.folder("tmp")?;
+        let lock = lock_file(&self.dir.join("fetch.lock"), progress)?;
+        for entry in fs::read_dir(scratch)?.flatten() {
+            let age = entry.metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
+            if age.is_some_and(|age| age > ABANDONED) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        Ok(lock)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.dir.join(PACKAGES).join(key).exists()
+    }
+
+    pub fn open(&self, key: &str) -> Result<Unpacked> {
+        let dir = self.dir.join(PACKAGES).join(key);
+        match fs::read(dir.join(INDEX)).map(|bytes| serde_json::from_slice(&bytes)) {
+            Ok(Ok(items)) => Ok(Unpacked { dir, items }),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot read {}", dir.display()))
+            }
+            _ => Err(discard(&dir, "a package's index")),
+        }
+    }
+
+    pub fn store(&self, key: &str, fill: impl FnOnce(&mut Packer) -> Result<()>) -> Result<()> {
+        let scratch = self.scratch()?;
+        let mut packer = Packer { dir: scratch.path().into(), items: BTreeMap::new(), files: 0, bytes: 0 };
+        fill(&mut packer)?;
+        fs::write(packer.dir.join(INDEX), serde_json::to_vec(&packer.items)?)?;
+        let dir = self.folder(PACKAGES)?.join(key);
+        match fs::rename(scratch.path(), &dir) {
+            // Another process may have stored the same thing first.
+            Err(error) if !dir.exists() => Err(error).with_context(|| format!("cannot make {}", dir.display())),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn discard(dir: &Path, what: &str) -> anyhow::Error {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            anyhow::Error::new(error).context(format!("{} is damaged; remove it", dir.display()))
+        }
+        _ => Damaged(what.into()).into(),
+    }
+}
+
+/// `path` made absolute and normal, with /bin, /sbin, /lib and /lib64 under /usr.
+pub fn merged(path: &str) -> String {
+    let path = tree::follow(path, |_| None).unwrap_or_default();
+    let is_old = ["/bin", "/sbin", "/lib", "/lib64"].iter().any(|folder| tree::is_within(&path, folder));
+    if is_old { format!("/usr{path}") } else { path }
+}
+
+pub struct Packer {
+    dir: PathBuf,
+    items: BTreeMap<String, Item>,
+    files: usize,
+    bytes: u64,
+}
+
+impl Packer {
+    pub fn add(&mut self, path: &str, item: Item) -> Result<()> {
+        ensure!(self.items.len() < MAX_ENTRIES, "it holds more than {MAX_ENTRIES} files, the limit");
+        ensure!(path.len() < 4096, "it holds a path of {} bytes, and the limit is 4095", path.len());
+        let path = merged(path);
+        // An archive's own link from /bin to usr/bin would come to point at itself.
+        let is_merging_link = matches!(&item, Item::Link(target) if merged(target) == path);
+        if path == "/" || is_merging_link {
+            return Ok(());
+        }
+        for (slash, _) in path.match_indices('/').skip(1) {
+            if !self.items.contains_key(&path[..slash]) {
+                self.items.insert(path[..slash].into(), Item::Dir);
+            }
+        }
+        self.items.insert(path, item);
+        Ok(())
+    }
+
+    pub fn add_file(&mut self, path: &str, executable: bool, content: impl Read) -> Result<()> {
+        let file = File::create(self.dir.join(self.files.to_string()))?;
+        let (size, sha256) = copy_hashed(content.take(MAX_PACKAGE_SIZE - self.bytes + 1), file)?;
+        self.bytes += size;
+        ensure!(self.bytes <= MAX_PACKAGE_SIZE, "it unpacks to more than {}, the limit", ByteSize(MAX_PACKAGE_SIZE));
+        self.files += 1;
+        self.add(path, Item::File { number: self.files - 1, size, sha256, executable })
+    }
+
+    pub fn add_hard_link(&mut self, path: &str, target: &str) -> Result<()> {
+        let item = self.items.get(&merged(target)).cloned();
+        self.add(path, item.with_context(|| format!("{path} is a hard link to {target}, which it lacks"))?)
+    }
+}
+
+impl Unpacked {
+    /// Where `path` leads within the package, if anything is there.
+    pub fn resolve(&self, path: &str) -> Option<String> {
+        let target = tree::follow(&merged(path), |path| match self.items.get(&merged(path))? {
+            Item::Link(target) => Some(target.as_str()),
+            _ => None,
+        });
+        target.map(|path| merged(&path)).filter(|path| self.items.contains_key(path))
+    }
+
+    /// Everything under `folder`, at any depth.
+    pub fn under(&self, folder: &str) -> impl Iterator<Item = (&str, &Item)> {
+        let prefix = tree::join(folder, "");
+        let after = self.items.range(prefix.clone()..).map(|(path, item)| (path.as_str(), item));
+        after.take_while(move |(path, _)| path.starts_with(&prefix))
+    }
+
+    /// Where the file at `path` lies on this machine, with its size and hash.
+    pub fn file(&self, path: &str) -> Result<(PathBuf, u64, &str)> {
+        let Some(Item::File { number, size, sha256, .. }) = self.resolve(path).map(|path| &self.items[&path]) else {
+            bail!("the package has no file {path}");
+        };
+        let host = self.dir.join(number.to_string());
+        if hash_file(&host).ok().as_ref() != Some(sha256) {
+            return Err(discard(&self.dir, path));
+        }
+        Ok((host, *size, sha256))
+    }
+
+    pub fn content(&self, path: &str) -> Result<Content> {
+        self.file(path).map(|(path, size, _)| Content::Host { path, size })
+    }
+
+    pub fn read(&self, path: &str) -> Result<Vec<u8>> {
+        Ok(fs::read(self.file(path)?.0)?)
+    }
+}

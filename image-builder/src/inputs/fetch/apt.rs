@@ -1,0 +1,256 @@
+//! Debian packages through `apt-get`, with state of its own in the cache. It checks the archive's signatures.
+//!
+//! Of this machine's apt settings only those for reaching a mirror, such as proxies, apply.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
+
+use super::mirrors::Mirrors;
+use super::tool::{self, with_retries};
+use crate::inputs::archive;
+use crate::inputs::cache::{Cache, hash_file};
+use crate::inputs::lock::Deb;
+use crate::manifest::{is_package_name, nearest};
+use crate::progress::Progress;
+
+/// How long the package lists count as current.
+const LISTS_LAST: Duration = Duration::from_secs(15 * 60);
+const HOST_SETTINGS: [&str; 5] =
+    ["Acquire::http::", "Acquire::https::", "Acquire::ForceIPv", "Acquire::Check-", "Acquire::Max-FutureTime"];
+
+pub struct Apt<'a> {
+    dir: PathBuf,
+    cache: &'a Cache,
+    progress: &'a dyn Progress,
+}
+
+/// A package's paragraph in the archive's index.
+#[derive(Debug, PartialEq, Eq)]
+struct Record {
+    name: String,
+    deb: Deb,
+    source: String,
+    has_machine_code: bool,
+    section: String,
+    /// Each with its alternatives.
+    depends: Vec<Vec<String>>,
+}
+
+impl<'a> Apt<'a> {
+    /// The caller holds the cache's lock. Offline, the lists stay as they are.
+    pub fn open(
+        mirrors: &Mirrors,
+        (suite, components): (&str, &[String]),
+        cache: &'a Cache,
+        offline: bool,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        let keyring = fs::read(&mirrors.keyring).with_context(|| format!("cannot read {}", mirrors.keyring.display()))?;
+        let mut suites = vec![(&mirrors.main, suite.to_owned())];
+        suites.extend(mirrors.security.iter().map(|url| (url, format!("{suite}-security"))));
+        let id = Sha256::new().chain_update(format!("{suites:?}{components:?}")).chain_update(&keyring).finalize();
+        let name = format!("apt/{}", hex::encode(&id[..8]));
+        for folder in ["lists/partial", "archives/partial", "empty"] {
+            cache.folder(&format!("{name}/{folder}"))?;
+        }
+        let apt = Self { dir: cache.folder(&name)?, cache, progress };
+        let dir = apt.dir.to_str().filter(|dir| !dir.contains(['"', '\n', ',']));
+        let dir = dir.context("apt cannot use a folder with a quote or comma in its path; set XDG_CACHE_HOME")?;
+
+        let keyring_name = if keyring.starts_with(b"-----BEGIN") { "keyring.asc" } else { "keyring.gpg" };
+        let line = |(url, suite): &(&String, String)| format!("deb [arch=amd64] {url} {suite} {}\n", components.join(" "));
+        cache.folder(&format!("{name}/keys"))?;
+        fs::write(apt.dir.join("keys").join(keyring_name), &keyring)?;
+        apt.write_private("sources.list", &suites.iter().map(line).collect::<String>())?;
+        apt.write_private("apt.conf", &settings(dir)?)?;
+        apt.write_private("nothing", "")?;
+
+        let updated = apt.dir.join("updated");
+        let age = fs::metadata(&updated).and_then(|meta| meta.modified()).map(|time| time.elapsed());
+        if offline {
+            ensure!(age.is_ok(), "Debian's package lists are not in the cache; build once without --offline");
+        } else if !matches!(age, Ok(Ok(age)) if age < LISTS_LAST) {
+            apt.update()?;
+        }
+        Ok(apt)
+    }
+
+    /// A mirror's or a proxy's URL may hold a password.
+    fn write_private(&self, name: &str, text: &str) -> Result<()> {
+        let path = self.dir.join(name);
+        // Apt reads its lists anew whenever these files are newer.
+        if fs::read(&path).ok().as_deref() != Some(text.as_bytes()) {
+            let mut file = fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&path)?;
+            file.write_all(text.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env("APT_CONFIG", self.dir.join("apt.conf")).current_dir(&self.dir);
+        command
+    }
+
+    pub fn update(&self) -> Result<()> {
+        self.progress.step("Reading Debian's package lists", None);
+        with_retries("read Debian's package lists", self.progress, || {
+            tool::run(self.command("apt-get").args(["update", "-q", "--error-on=any"]), &mut || ())
+        })?;
+        Ok(fs::write(self.dir.join("updated"), "\n")?)
+    }
+
+    fn show<'n>(&self, names: impl IntoIterator<Item = &'n str>, versions: &str) -> Result<Vec<Record>> {
+        // A pattern names exactly these packages, and unlike a list of names it may match none.
+        let names: Vec<_> = names.into_iter().map(|name| format!("?exact-name({name})")).collect();
+        let mut records = Vec::new();
+        for names in names.chunks(200) {
+            let mut command = self.command("apt-cache");
+            command.args(["show", versions, &format!("?or({})", names.join(","))]);
+            match tool::run(&mut command, &mut || ()) {
+                Ok(text) => records.extend(text.split("\n\n").filter_map(Record::parse)),
+                Err(error) if error.to_string().contains("No packages found") => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(records)
+    }
+
+    /// Adds the newest of `names` to `locked`, with the packages that may hold their libraries. What is
+    /// there already stays. Names that Debian does not have are left out.
+    pub fn resolve(&self, names: &[&str], locked: &mut BTreeMap<String, Deb>) -> Result<()> {
+        self.progress.step("Choosing Debian packages", None);
+        let by_name = |records: Vec<Record>| records.into_iter().map(|record| (record.name.clone(), record));
+        let mut known: BTreeMap<_, _> = by_name(self.show(names.iter().copied(), "--no-all-versions")?).collect();
+        let mut level: BTreeSet<String> = known.keys().filter(|name| !locked.contains_key(*name)).cloned().collect();
+        while !level.is_empty() {
+            let mentioned = level.iter().flat_map(|name| known[name].depends.iter().flatten());
+            let unknown: BTreeSet<&str> = mentioned.filter(|name| !known.contains_key(*name)).map(|name| &**name).collect();
+            let more = self.show(unknown, "--no-all-versions")?;
+            known.extend(by_name(more));
+            let mut next = BTreeSet::new();
+            for record in level.iter().map(|name| &known[name]) {
+                let chosen = record.depends.iter().filter_map(|any| any.iter().find_map(|name| known.get(name)));
+                let needs: BTreeSet<_> =
+                    chosen.filter(|need| need.may_serve(record)).map(|need| need.name.clone()).collect();
+                next.extend(needs.iter().cloned());
+                locked.insert(record.name.clone(), Deb { needs, ..record.deb.clone() });
+            }
+            next.retain(|name| !locked.contains_key(name));
+            level = next;
+        }
+        Ok(())
+    }
+
+    pub fn nearest_name(&self, name: &str) -> Option<String> {
+        let names = tool::run(self.command("apt-cache").arg("pkgnames"), &mut || ()).ok()?;
+        nearest(name, names.lines().filter(|other| *other != name)).map(String::from)
+    }
+
+    /// The first of `debs` that the mirrors no longer offer, with that version and hash.
+    pub fn first_gone<'d>(&self, debs: &[(&'d str, &Deb)]) -> Result<Option<&'d str>> {
+        let records = self.show(debs.iter().map(|(name, _)| *name), "--all-versions")?;
+        let is_offered = |name: &str, deb: &Deb| {
+            records.iter().any(|it| it.name == name && it.deb.version == deb.version && it.deb.sha256 == deb.sha256)
+        };
+        Ok(debs.iter().find(|(name, deb)| !is_offered(name, deb)).map(|(name, _)| *name))
+    }
+
+    /// Downloads and unpacks. What arrives whole is kept, even if the rest fails.
+    pub fn fetch(&self, debs: &[(&str, &Deb)]) -> Result<()> {
+        with_retries("download Debian packages", self.progress, || {
+            let missing: Vec<_> = debs.iter().filter(|(_, deb)| !self.cache.has(&deb.sha256)).collect();
+            let scratch = self.cache.scratch()?;
+            let files = || fs::read_dir(scratch.path()).into_iter().flatten().flatten();
+            let size = missing.iter().map(|(_, deb)| deb.size).sum();
+            self.progress.step(&format!("Downloading {} Debian packages", missing.len()), Some(size));
+            let mut command = self.command("apt-get");
+            command.current_dir(scratch.path()).args(["download", "-qq"]);
+            command.args(missing.iter().map(|(name, deb)| format!("{name}={}", deb.version)));
+            let mut shown = 0;
+            let downloaded = tool::run(&mut command, &mut || {
+                let arrived: u64 = files().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+                self.progress.advance(arrived.saturating_sub(shown));
+                shown = shown.max(arrived);
+            });
+
+            self.progress.step("Unpacking", Some(size));
+            files().map(|file| file.path()).collect::<Vec<_>>().par_iter().try_for_each(|file| -> Result<()> {
+                let hash = hash_file(file)?;
+                let Some((name, deb)) = missing.iter().find(|(_, deb)| deb.sha256 == hash) else { return Ok(()) };
+                let stored = self.cache.store(&hash, |packer| archive::unpack(file, packer));
+                stored.map_err(|error| tool::Lasting(format!("cannot unpack {name}: {error:#}")))?;
+                self.progress.advance(deb.size);
+                Ok(())
+            })?;
+            downloaded?;
+            match missing.iter().find(|(_, deb)| !self.cache.has(&deb.sha256)) {
+                Some((name, _)) => bail!("{name} does not have the hash that ashlar.lock gives"),
+                None => Ok(()),
+            }
+        })
+    }
+}
+
+fn settings(dir: &str) -> Result<String> {
+    let mut text = String::new();
+    for (key, path) in [
+        ("Etc::main", "nothing"),
+        ("Etc::parts", "empty"),
+        ("Etc::preferences", "nothing"),
+        ("Etc::preferencesparts", "empty"),
+        ("Etc::sourcelist", "sources.list"),
+        ("Etc::sourceparts", "empty"),
+        ("Etc::trusted", "empty/none.gpg"),
+        ("Etc::trustedparts", "keys"),
+        ("State", ""),
+        ("State::status", "nothing"),
+        ("Cache", ""),
+    ] {
+        text += &format!("Dir::{key} \"{dir}/{path}\";\n");
+    }
+    text += "Dir::Cache::srcpkgcache \"\";\nAPT::Architecture \"amd64\";\nAPT::Architectures { \"amd64\"; };\n\
+             Acquire::Languages \"none\";\nAcquire::Retries \"0\";\nAcquire::PDiffs \"false\";\n\
+             Acquire::http::Timeout \"60\";\nAcquire::https::Timeout \"60\";\n";
+    let host = tool::run(Command::new("apt-config").arg("dump"), &mut || ())?;
+    let inherited = host.lines().filter(|line| HOST_SETTINGS.iter().any(|key| line.starts_with(key)));
+    Ok(inherited.fold(text, |text, line| text + line + "\n"))
+}
+
+impl Record {
+    fn parse(paragraph: &str) -> Option<Self> {
+        let field = |key: &str| paragraph.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(": "));
+        let first_word = |text: &str| text.trim().split([' ', ':', '(']).next().unwrap_or("").to_owned();
+        let relations = ["Pre-Depends", "Depends"].into_iter().filter_map(field).flat_map(|list| list.split(','));
+        let names = |any: &str| any.split('|').map(first_word).filter(|name| is_package_name(name)).collect();
+        let name = field("Package")?;
+        Some(Self {
+            name: name.into(),
+            deb: Deb {
+                version: field("Version")?.into(),
+                sha256: field("SHA256")?.into(),
+                size: field("Size")?.parse().ok()?,
+                needs: BTreeSet::new(),
+            },
+            source: first_word(field("Source").unwrap_or(name)),
+            has_machine_code: field("Architecture") != Some("all"),
+            section: field("Section").unwrap_or("").into(),
+            depends: relations.map(names).collect(),
+        })
+    }
+
+    /// Whether this dependency of `user` may hold a library. Following the others would fetch half a system.
+    fn may_serve(&self, user: &Self) -> bool {
+        let is_library = self.section.ends_with("libs") || (self.name.contains("lib") && self.section != "perl");
+        self.has_machine_code && (is_library || self.source == user.source)
+    }
+}

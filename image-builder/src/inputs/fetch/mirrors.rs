@@ -1,0 +1,97 @@
+//! Finds Debian's mirrors: in the manifest, else in the environment, else in this machine's apt sources.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::tool;
+use crate::manifest::Debian;
+
+const MIRROR_VARIABLE: &str = "ASHLAR_DEBIAN_MIRROR";
+const SECURITY_VARIABLE: &str = "ASHLAR_DEBIAN_SECURITY_MIRROR";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+const DEBIAN_SUITES: [&str; 10] =
+    ["bullseye", "bookworm", "trixie", "forky", "duke", "sid", "oldstable", "stable", "testing", "unstable"];
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Mirrors {
+    pub main: String,
+    pub security: Option<String>,
+    pub keyring: PathBuf,
+}
+
+impl Mirrors {
+    pub fn find(settings: &Debian, project: &Path) -> Result<Self> {
+        let named = |value: &Option<String>, variable| {
+            let value = value.clone().or_else(|| env::var(variable).ok())?;
+            Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
+        };
+        let (main, host_security) = match named(&settings.mirror, MIRROR_VARIABLE) {
+            Some(main) => (main, None),
+            None => of_host(&host_sources()?).with_context(|| {
+                format!(
+                    "this machine's apt sources name no Debian mirror; set {MIRROR_VARIABLE} to the URL of \
+                     one, or mirror under [debian] in the manifest"
+                )
+            })?,
+        };
+        let security = named(&settings.security_mirror, SECURITY_VARIABLE).or(host_security);
+        let security = security.unwrap_or_else(|| format!("{main}-security"));
+        let security = Some(security).filter(|url| !url.eq_ignore_ascii_case("none"));
+        for url in security.iter().chain([&main]) {
+            let good = url.contains(":/") && url.bytes().all(|b| b.is_ascii_graphic() && !b"\"#[]".contains(&b));
+            ensure!(good, "the mirror {url:?} is not a URL; write it as \"https://HOST/debian\"");
+        }
+        let keyring = std::path::absolute(project.join(settings.keyring.as_deref().unwrap_or(KEYRING.as_ref())))?;
+        ensure!(
+            keyring.is_file(),
+            "there is no keyring {}; install debian-archive-keyring, or name one under [debian] in the manifest",
+            keyring.display()
+        );
+        Ok(Self { main, security, keyring })
+    }
+}
+
+fn host_sources() -> Result<String> {
+    let format = "$(REPO_URI) $(RELEASE) $(COMPONENT)";
+    let mut command = Command::new("apt-get");
+    command.args(["indextargets", "--no-release-info", "--format", format, "Identifier: Packages"]);
+    tool::run(&mut command, &mut || ())
+}
+
+/// Other people's repositories use Debian's suite names too, but they have no -updates suite beside them.
+fn of_host(sources: &str) -> Option<(String, Option<String>)> {
+    let words = |line| str::split_ascii_whitespace(line).collect::<Vec<_>>().try_into().ok();
+    let sources: Vec<[&str; 3]> = sources.lines().filter_map(words).collect();
+    let with_suffix = |suffix| {
+        let is_debian = move |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| DEBIAN_SUITES.contains(&name));
+        let usable = move |[url, suite, component]: &&[&str; 3]| {
+            *component == "main" && is_debian(suite) && !url.starts_with("cdrom:")
+        };
+        sources.iter().filter(usable).map(|[url, ..]| url.trim_end_matches('/').to_owned())
+    };
+    let looks_official = |url: &String| url.matches('/').count() == 3 && url.ends_with("/debian");
+    let main = with_suffix("-updates").next();
+    let main = main.or_else(|| with_suffix("").find(looks_official)).or_else(|| with_suffix("").next())?;
+    Some((main, with_suffix("-security").next()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debians_archive_is_told_from_other_repositories() {
+        let vendor = "https://vendor.test/stable/debian/ bookworm main\nhttps://tool.test/ nodistro main\n";
+        let main = "http://mirror.test/debian/ bookworm main\n";
+        let security = "http://fixes.test/debian-security/ bookworm-security main\n";
+        let found = of_host(&format!("{vendor}{main}{security}"));
+        assert_eq!(found, Some(("http://mirror.test/debian".into(), Some("http://fixes.test/debian-security".into()))));
+
+        let list = "mirror+file:/etc/apt/list/ trixie main\nmirror+file:/etc/apt/list/ trixie-updates main\n";
+        assert_eq!(of_host(&format!("{vendor}{list}")), Some(("mirror+file:/etc/apt/list".into(), None)));
+        assert_eq!(of_host("http://u.test/ubuntu/ noble main\nhttp://u.test/ubuntu/ noble-updates main"), None);
+    }
+}

@@ -1,0 +1,165 @@
+//! Brings the lock up to date with the manifest, and every locked package into the cache.
+//!
+//! A package that is locked stays as it is. When the lock covers the manifest and the cache is warm, no
+//! program is started and nothing is sent.
+
+mod apt;
+pub(super) mod conda;
+mod mirrors;
+mod tool;
+pub(super) mod url;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+
+use self::apt::Apt;
+use self::conda::Mamba;
+pub use self::mirrors::Mirrors;
+use self::url::Download;
+use super::cache::Cache;
+use super::kernel;
+use super::lock::{self, Lock};
+use crate::manifest::{Place, Plan, choices};
+use crate::progress::Progress;
+
+pub struct Fetcher<'a> {
+    pub plan: &'a Plan,
+    pub cache: &'a Cache,
+    /// Fail rather than change the lock.
+    pub locked: bool,
+    /// Fail rather than use the network.
+    pub offline: bool,
+    pub progress: &'a dyn Progress,
+}
+
+/// What the manifest asks for by name.
+struct Wanted<'a> {
+    debs: Vec<(String, Place)>,
+    conda: BTreeSet<String>,
+    downloads: Vec<(Download<'a>, Place)>,
+}
+
+impl Fetcher<'_> {
+    pub fn run(&self) -> Result<Lock> {
+        let wanted = self.wanted();
+        let old = Lock::read(&self.plan.dir)?;
+        if self.locked && old.is_none() {
+            bail!("there is no {}; build once without --locked to make it", lock::FILE);
+        }
+        let old = old.unwrap_or_default();
+        let mut lock = Lock {
+            deb: old.debs_for(wanted.debs.iter().map(|(name, _)| name.as_str())),
+            url: wanted.downloads.iter().map(|(download, _)| (download.shown(), download.sha256.into())).collect(),
+            conda_specs: wanted.conda.clone(),
+            ..old.clone()
+        };
+        let unlocked = wanted.debs.iter().find(|(name, _)| !lock.deb.contains_key(name));
+        if self.locked && (unlocked.is_some() || lock != old) {
+            let stale = format!("{} does not match the manifest", lock::FILE);
+            let help = "build without --locked to bring it up to date";
+            return Err(match unlocked {
+                Some((name, place)) => place.refuse(format!("{stale}: it lacks {name}"), help).into(),
+                None => anyhow::anyhow!("{stale}; {help}"),
+            });
+        }
+
+        if unlocked.is_some() || lock != old || self.first_missing(&lock, &wanted).is_some() {
+            let _alone = self.cache.lock(self.progress)?;
+            self.debs(&mut lock, &wanted)?;
+            self.conda(&mut lock, &old)?;
+            if let Some(missing) = self.first_missing(&lock, &wanted).filter(|_| self.offline) {
+                bail!("{missing} is not in the cache; build once without --offline");
+            }
+            for (download, place) in wanted.downloads.iter().filter(|(it, _)| !self.cache.has(&it.key())) {
+                download.fetch(self.cache, self.progress).map_err(|error| place.key("url").error(error))?;
+            }
+        }
+        if lock != old {
+            lock.epoch = SystemTime::UNIX_EPOCH.elapsed()?.as_secs();
+            lock.write(&self.plan.dir)?;
+        }
+        Ok(lock)
+    }
+
+    fn wanted(&self) -> Wanted<'_> {
+        let mut wanted = Wanted { debs: kernel::debs(self.plan), conda: BTreeSet::new(), downloads: Vec::new() };
+        for (package, place) in self.plan.packages() {
+            wanted.debs.extend(package.deb.clone().map(|name| (name, place.key("deb"))));
+            wanted.conda.extend(package.conda.clone());
+            wanted.downloads.extend(Download::of(package).map(|download| (download, place)));
+        }
+        wanted
+    }
+
+    fn first_missing(&self, lock: &Lock, wanted: &Wanted<'_>) -> Option<String> {
+        let debs = lock.deb.iter().map(|(name, deb)| (name.clone(), deb.sha256.clone()));
+        let conda = lock.conda.iter().map(|(name, package)| (name.clone(), package.sha256.clone()));
+        let downloads = wanted.downloads.iter().map(|(download, _)| (download.shown(), download.key()));
+        debs.chain(conda).chain(downloads).find(|(_, key)| !self.cache.has(key)).map(|(name, _)| name)
+    }
+
+    fn uncached<'l, T>(&self, locked: &'l BTreeMap<String, T>, hash: fn(&T) -> &str) -> Vec<(&'l str, &'l T)> {
+        locked.iter().filter(|(_, it)| !self.cache.has(hash(it))).map(|(name, it)| (name.as_str(), it)).collect()
+    }
+
+    fn debs(&self, lock: &mut Lock, wanted: &Wanted<'_>) -> Result<()> {
+        let complete = wanted.debs.iter().all(|(name, _)| lock.deb.contains_key(name));
+        if complete && (self.offline || self.uncached(&lock.deb, |deb| &deb.sha256).is_empty()) {
+            return Ok(());
+        }
+        let mirrors = Mirrors::find(&self.plan.manifest.debian, &self.plan.dir)?;
+        let apt = Apt::open(&mirrors, kernel::archive(), self.cache, self.offline, self.progress)?;
+        if !complete {
+            Self::resolve_debs(&apt, lock, wanted)?;
+        }
+        let missing = self.uncached(&lock.deb, |deb| &deb.sha256);
+        if self.offline || missing.is_empty() {
+            return Ok(());
+        }
+        // The lock may be newer than the lists.
+        if apt.first_gone(&missing)?.is_some() {
+            apt.update()?;
+            if let Some(name) = apt.first_gone(&missing)? {
+                let gone = format!("the mirror does not have {name} {} with the locked hash", lock.deb[name].version);
+                if self.locked {
+                    bail!("{gone}; use a mirror that keeps old versions, or build without --locked");
+                }
+                self.progress.warn(&format!("{gone}, so {} moves to the newest packages", lock::FILE));
+                lock.deb.clear();
+                Self::resolve_debs(&apt, lock, wanted)?;
+            }
+        }
+        let missing = self.uncached(&lock.deb, |deb| &deb.sha256);
+        if missing.is_empty() { Ok(()) } else { apt.fetch(&missing) }
+    }
+
+    fn resolve_debs(apt: &Apt<'_>, lock: &mut Lock, wanted: &Wanted<'_>) -> Result<()> {
+        let names: Vec<_> = wanted.debs.iter().map(|(name, _)| name.as_str()).collect();
+        apt.resolve(&names, &mut lock.deb)?;
+        if let Some((name, place)) = wanted.debs.iter().find(|(name, _)| !lock.deb.contains_key(name)) {
+            let help = apt.nearest_name(name).map(|near| choices(&near, &[&near]));
+            let help = help.unwrap_or("name a real package from main or non-free-firmware, not a virtual one".into());
+            bail!(place.refuse(format!("Debian {} has no package {name}", kernel::archive().0), help));
+        }
+        lock.check()
+    }
+
+    fn conda(&self, lock: &mut Lock, old: &Lock) -> Result<()> {
+        let mamba = Mamba { cache: self.cache, offline: self.offline, progress: self.progress };
+        if lock.conda_specs.is_empty() {
+            lock.conda.clear();
+        } else if lock.conda_specs != old.conda_specs {
+            let pinned = |spec: &String| {
+                let name = conda::name_in(spec);
+                let locked = old.conda.get(name).filter(|_| old.conda_specs.contains(spec));
+                locked.map_or(spec.clone(), |package| conda::exact(name, package))
+            };
+            lock.conda = mamba.resolve(&lock.conda_specs.iter().map(pinned).collect())?;
+            lock.check()?;
+        }
+        let missing = self.uncached(&lock.conda, |package| &package.sha256);
+        if self.offline || missing.is_empty() { Ok(()) } else { mamba.fetch(&missing) }
+    }
+}

@@ -1,0 +1,88 @@
+//! The locked packages, opened, and a note of which of them gave anything to the image.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+
+use super::cache::{Cache, Unpacked};
+use super::fetch::conda;
+use super::fetch::url::Download;
+use super::lock::Lock;
+use crate::contents;
+use crate::manifest::{Package, Plan};
+
+pub struct Supplier {
+    /// Its size is not filled in.
+    pub package: contents::Package,
+    key: String,
+    files: Unpacked,
+    used: AtomicBool,
+}
+
+impl Supplier {
+    /// To search in.
+    pub fn listing(&self) -> &Unpacked {
+        &self.files
+    }
+
+    /// To take from. That puts the package in the bill of materials.
+    pub fn files(&self) -> &Unpacked {
+        self.used.store(true, Ordering::Relaxed);
+        &self.files
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.used.load(Ordering::Relaxed)
+    }
+}
+
+pub struct Suppliers(Vec<Supplier>);
+
+impl Suppliers {
+    pub fn open(plan: &Plan, lock: &Lock, cache: &Cache) -> Result<Self> {
+        let mut all: Vec<Supplier> = Vec::new();
+        let mut add = |source: &str, name: &str, version: &str, sha256: &str, key: &str| -> Result<()> {
+            if all.iter().all(|other| other.key != key) {
+                let (source, name, version) = (source.into(), name.into(), version.into());
+                let package = contents::Package { source, name, version, sha256: sha256.into(), bytes: 0 };
+                all.push(Supplier { package, key: key.into(), files: cache.open(key)?, used: false.into() });
+            }
+            Ok(())
+        };
+        // What the user downloads comes first, so that its libraries win.
+        for download in plan.packages().filter_map(|(package, _)| Download::of(package)) {
+            add("url", &download.file_name(), "", download.sha256, &download.key())?;
+        }
+        for (name, deb) in &lock.deb {
+            add("deb", name, &deb.version, &deb.sha256, &deb.sha256)?;
+        }
+        for (name, package) in &lock.conda {
+            add("conda", name, &package.version, &package.sha256, &package.sha256)?;
+        }
+        Ok(Self(all))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Supplier> {
+        self.0.iter()
+    }
+
+    fn named(&self, source: &str, name: &str) -> Result<&Supplier> {
+        let found = self.iter().find(|it| it.package.source == source && it.package.name == name);
+        found.with_context(|| format!("ashlar.lock lacks {name}; remove the file and build again"))
+    }
+
+    pub fn deb(&self, name: &str) -> Result<&Supplier> {
+        self.named("deb", name)
+    }
+
+    pub fn of(&self, package: &Package) -> Result<&Supplier> {
+        match (&package.deb, &package.conda) {
+            (Some(name), _) => self.deb(name),
+            (_, Some(spec)) => self.named("conda", conda::name_in(spec)),
+            _ => {
+                let key = Download::of(package).map(|download| download.key());
+                self.iter().find(|it| Some(&it.key) == key.as_ref()).context("a package has no source")
+            }
+        }
+    }
+}

@@ -1,10 +1,12 @@
 //! Keeps each of init's jobs running, whatever happens to it.
 
 use std::future::Future;
+use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use tokio::io::unix::AsyncFd;
 use tokio::time::{Instant, sleep, timeout};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -36,6 +38,13 @@ where
 /// Takes a lock even if a duty panicked while holding it: one fault must not spread to all who share it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Has the runtime watch a non-blocking descriptor.
+#[allow(unsafe_code)]
+pub fn polled(fd: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor must stay open and the same for as long as it is registered. It is owned.
+    Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
 /// Turns a panic in `work` into an error.

@@ -16,7 +16,6 @@ pub use modules::modprobe;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recvfrom, socket_with, sockopt};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -82,7 +81,7 @@ pub async fn run() -> Result<()> {
     let socket = socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(KOBJECT_UEVENT))?;
     sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20)?;
     bind(&socket, &SocketAddrNetlink::new(0, 1)).context("cannot listen for devices")?;
-    let socket = AsyncFd::new(socket)?;
+    let socket = crate::duty::polled(socket)?;
     find_drivers(present_devices);
     let mut buffer = vec![0; 8192];
     loop {

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result};
 use rustix::fs::{Mode, OFlags};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::{KERNEL, record_at};
 use crate::node::Node;
@@ -24,8 +23,9 @@ fn parse(message: &str) -> Option<(u64, u64, &str)> {
 
 pub async fn follow_kernel(node: Arc<Node>) -> Result<()> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let log =
-        AsyncFd::new(rustix::fs::open("/dev/kmsg", flags, Mode::empty()).context("cannot open /dev/kmsg")?)?;
+    let log = crate::duty::polled(
+        rustix::fs::open("/dev/kmsg", flags, Mode::empty()).context("cannot open /dev/kmsg")?,
+    )?;
     let mut buffer = vec![0; 8192];
     loop {
         let length =

@@ -53,7 +53,10 @@ impl Progress for Steps {
         }
         self.end_step();
         let (bar, template) = match bytes {
-            Some(bytes) => (ProgressBar::new(bytes), "{spinner:>8.cyan}  {msg} {wide_bar:.cyan/dim} {bytes} of {total_bytes}"),
+            Some(bytes) => (
+                ProgressBar::new(bytes),
+                "{spinner:>8.cyan}  {msg} {wide_bar:.cyan/dim} {bytes} of {total_bytes}",
+            ),
             None => (ProgressBar::no_length(), "{spinner:>8.cyan}  {msg}"),
         };
         let style = ProgressStyle::with_template(template).expect("the templates are valid");

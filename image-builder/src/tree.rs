@@ -94,7 +94,8 @@ pub fn join(folder: &str, name: &str) -> String {
 
 /// Whether `path` is `folder` or lies under it.
 pub fn is_within(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder.trim_end_matches('/')).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(folder.trim_end_matches('/'))
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// Walks `path` as the kernel would, with `link_at` saying where the links are. `None` if they go in a circle.

@@ -92,7 +92,9 @@ impl Cache {
     pub fn of_user() -> Result<Self> {
         let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
         let base = named.or_else(|| Some(env::home_dir()?.join(".cache")));
-        Ok(Self::at(base.context("there is no home folder to keep downloads in; set XDG_CACHE_HOME")?.join("ashlar")))
+        Ok(Self::at(
+            base.context("there is no home folder to keep downloads in; set XDG_CACHE_HOME")?.join("ashlar"),
+        ))
     }
 
     pub fn at(dir: PathBuf) -> Self {
@@ -121,7 +123,8 @@ impl Cache {
         let scratch = self.folder("tmp")?;
         let lock = lock_file(&self.dir.join("fetch.lock"), progress)?;
         for entry in fs::read_dir(scratch)?.flatten() {
-            let age = entry.metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
+            let age =
+                entry.metadata().and_then(|meta| meta.modified()).ok().and_then(|time| time.elapsed().ok());
             if age.is_some_and(|age| age > ABANDONED) {
                 let _ = fs::remove_dir_all(entry.path());
             }
@@ -152,7 +155,9 @@ impl Cache {
         let dir = self.folder(PACKAGES)?.join(key);
         match fs::rename(scratch.path(), &dir) {
             // Another process may have stored the same thing first.
-            Err(error) if !dir.exists() => Err(error).with_context(|| format!("cannot make {}", dir.display())),
+            Err(error) if !dir.exists() => {
+                Err(error).with_context(|| format!("cannot make {}", dir.display()))
+            }
             _ => Ok(()),
         }
     }
@@ -204,7 +209,11 @@ impl Packer {
         let file = File::create(self.dir.join(self.files.to_string()))?;
         let (size, sha256) = copy_hashed(content.take(MAX_PACKAGE_SIZE - self.bytes + 1), file)?;
         self.bytes += size;
-        ensure!(self.bytes <= MAX_PACKAGE_SIZE, "it unpacks to more than {}, the limit", ByteSize(MAX_PACKAGE_SIZE));
+        ensure!(
+            self.bytes <= MAX_PACKAGE_SIZE,
+            "it unpacks to more than {}, the limit",
+            ByteSize(MAX_PACKAGE_SIZE)
+        );
         self.files += 1;
         self.add(path, Item::File { number: self.files - 1, size, sha256, executable })
     }
@@ -234,7 +243,8 @@ impl Unpacked {
 
     /// Where the file at `path` lies on this machine, with its size and hash.
     pub fn file(&self, path: &str) -> Result<(PathBuf, u64, &str)> {
-        let Some(Item::File { number, size, sha256, .. }) = self.resolve(path).map(|path| &self.items[&path]) else {
+        let Some(Item::File { number, size, sha256, .. }) = self.resolve(path).map(|path| &self.items[&path])
+        else {
             bail!("the package has no file {path}");
         };
         let host = self.dir.join(number.to_string());

@@ -53,7 +53,8 @@ fn classify<'a>(start: &[u8], data: impl ReadRef<'a>) -> Program {
 }
 
 fn needs<'a>(data: impl ReadRef<'a>) -> Option<Needs> {
-    let header = FileHeader64::<LE>::parse(data).ok().filter(|header| header.e_machine(LE) == elf::EM_X86_64)?;
+    let header =
+        FileHeader64::<LE>::parse(data).ok().filter(|header| header.e_machine(LE) == elf::EM_X86_64)?;
     let segments = header.program_headers(LE, data).ok()?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     let interpreter = segments.iter().find_map(|segment| segment.interpreter(LE, data).ok()?).map(text);
@@ -63,13 +64,16 @@ fn needs<'a>(data: impl ReadRef<'a>) -> Option<Needs> {
 
     let string = |offset: u64| {
         let address = values(elf::DT_STRTAB).next()?.checked_add(offset)?;
-        let start = segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD).find_map(|segment| {
-            let within = address.checked_sub(segment.p_vaddr(LE)).filter(|at| *at < segment.p_filesz(LE))?;
-            segment.p_offset(LE).checked_add(within)
-        })?;
+        let start =
+            segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD).find_map(|segment| {
+                let within =
+                    address.checked_sub(segment.p_vaddr(LE)).filter(|at| *at < segment.p_filesz(LE))?;
+                segment.p_offset(LE).checked_add(within)
+            })?;
         data.read_bytes_at_until(start..data.len().ok()?, 0).ok().map(text)
     };
-    let search = values(elf::DT_RUNPATH).chain(values(elf::DT_RPATH)).next().and_then(string).unwrap_or_default();
+    let search =
+        values(elf::DT_RUNPATH).chain(values(elf::DT_RPATH)).next().and_then(string).unwrap_or_default();
     Some(Needs {
         interpreter,
         libraries: values(elf::DT_NEEDED).map(string).collect::<Option<_>>()?,

@@ -63,7 +63,10 @@ impl Lock {
         }
         let damaged = || format!("{FILE} is damaged; restore it, or remove it to take the newest packages");
         let Versioned { format } = manifest::read_toml(&path).with_context(damaged)?;
-        ensure!(format == FORMAT, "{FILE} is in format {format}, and this ashlar reads {FORMAT}; use a newer one");
+        ensure!(
+            format == FORMAT,
+            "{FILE} is in format {format}, and this ashlar reads {FORMAT}; use a newer one"
+        );
         let lock: Self = manifest::read_toml(&path).with_context(damaged)?;
         lock.check().with_context(damaged)?;
         Ok(Some(lock))
@@ -85,7 +88,10 @@ impl Lock {
         }
         for (name, conda) in &self.conda {
             let good = [name, &conda.version, &conda.build].iter().all(|word| is_word(word));
-            ensure!(good && is_hash(&conda.sha256), "the entry for {name:?} has no valid name, version and hash");
+            ensure!(
+                good && is_hash(&conda.sha256),
+                "the entry for {name:?} has no valid name, version and hash"
+            );
         }
         Ok(())
     }

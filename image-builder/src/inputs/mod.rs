@@ -69,13 +69,15 @@ impl Inputs<'_> {
         let mut initramfs = |mode| kernel.initramfs(mode, guest.init, &root);
         let installs = formats.contains(&Format::Installer) || formats.contains(&Format::Iso);
         let installer_initramfs = installs.then(|| initramfs(BootMode::Installer)).transpose()?;
-        let netboot_initramfs = formats.contains(&Format::Netboot).then(|| initramfs(BootMode::Netboot)).transpose()?;
+        let netboot_initramfs =
+            formats.contains(&Format::Netboot).then(|| initramfs(BootMode::Netboot)).transpose()?;
         let initramfs = initramfs(BootMode::Disk)?;
 
         let sizes = root.bytes_by_supplier();
         let used = suppliers.iter().filter(|supplier| supplier.is_used()).map(|supplier| &supplier.package);
-        let packages: Vec<_> =
-            used.map(|it| Package { bytes: sizes.get(it.sha256.as_str()).copied().unwrap_or(0), ..it.clone() }).collect();
+        let packages: Vec<_> = used
+            .map(|it| Package { bytes: sizes.get(it.sha256.as_str()).copied().unwrap_or(0), ..it.clone() })
+            .collect();
 
         let info = self.info();
         let fallback = Origin { rank: Rank::Fallback, ..Origin::ASHLAR };

@@ -24,12 +24,15 @@ fn program(entry: &Entry) -> Result<Program> {
 /// Searches as the loader will, first in the root and then in every locked package.
 pub fn add_libraries<'a>(root: &mut Root<'a>, plan: &Plan, suppliers: &'a Suppliers) -> Result<()> {
     let roles = plan.layers.iter().flat_map(|(layer, _)| layer.roles.values());
-    let variables = roles.flat_map(|role| role.services.values()).filter_map(|it| it.env.get("LD_LIBRARY_PATH"));
-    let last_folders: Vec<&str> = SYSTEM_FOLDERS.into_iter().chain(variables.flat_map(|it| it.split(':'))).collect();
+    let variables =
+        roles.flat_map(|role| role.services.values()).filter_map(|it| it.env.get("LD_LIBRARY_PATH"));
+    let last_folders: Vec<&str> =
+        SYSTEM_FOLDERS.into_iter().chain(variables.flat_map(|it| it.split(':'))).collect();
 
     // An ELF file that is neither executable nor named like a library is only data.
     let is_code = |path: &str, entry: &Entry| entry.mode & 0o111 != 0 || tree::split(path).1.contains(".so");
-    let code = root.tree.iter().filter(|(path, entry)| matches!(entry.kind, Kind::File(_)) && is_code(path, entry));
+    let code =
+        root.tree.iter().filter(|(path, entry)| matches!(entry.kind, Kind::File(_)) && is_code(path, entry));
     let mut ahead: Vec<String> = code.map(|(path, _)| path.into()).collect();
     let mut seen: BTreeSet<String> = ahead.iter().cloned().collect();
     let mut unmet = Vec::new();
@@ -37,12 +40,15 @@ pub fn add_libraries<'a>(root: &mut Root<'a>, plan: &Plan, suppliers: &'a Suppli
         let Some(Program::Native(needs)) = root.tree.get(&path).map(program).transpose()? else { continue };
         let Needs { interpreter, libraries, search } = needs;
         let here = tree::split(&path).0;
-        let own_folders = search.iter().map(|folder| folder.replace("${ORIGIN}", here).replace("$ORIGIN", here));
+        let own_folders =
+            search.iter().map(|folder| folder.replace("${ORIGIN}", here).replace("$ORIGIN", here));
         let folders: Vec<String> = own_folders.chain(last_folders.iter().map(|it| (*it).into())).collect();
         let origin = root.origin(&path);
         for name in interpreter.iter().chain(&libraries) {
-            let candidates = folders.iter().filter(|it| it.starts_with('/')).map(|folder| tree::join(folder, name));
-            let candidates: Vec<_> = if name.contains('/') { vec![name.clone()] } else { candidates.collect() };
+            let candidates =
+                folders.iter().filter(|it| it.starts_with('/')).map(|folder| tree::join(folder, name));
+            let candidates: Vec<_> =
+                if name.contains('/') { vec![name.clone()] } else { candidates.collect() };
             match provide(root, &candidates, &origin, suppliers)? {
                 Some(library) if seen.insert(library.clone()) => ahead.push(library),
                 Some(_) => {}
@@ -55,7 +61,8 @@ pub fn add_libraries<'a>(root: &mut Root<'a>, plan: &Plan, suppliers: &'a Suppli
     let names: BTreeSet<&str> = root.tree.iter().map(|(path, _)| tree::split(path).1).collect();
     unmet.retain(|(_, name, is_library)| !(*is_library && names.contains(name.as_str())));
     let Some((path, name, _)) = unmet.iter().min() else { return Ok(()) };
-    let all: BTreeSet<&str> = unmet.iter().filter(|other| other.0 == *path).map(|other| other.1.as_str()).collect();
+    let all: BTreeSet<&str> =
+        unmet.iter().filter(|other| other.0 == *path).map(|other| other.1.as_str()).collect();
     let all = all.into_iter().collect::<Vec<_>>().join(" and ");
     let help = match root.tree.iter().find(|(other, _)| tree::split(other).1 == name) {
         Some((other, _)) => format!("{other} is not where the loader looks; put it in /usr/lib"),
@@ -92,7 +99,8 @@ pub fn check_services(root: &Root<'_>, plan: &Plan) -> Result<()> {
                 let health = service.health.as_ref().and_then(|health| health.exec.as_ref());
                 commands.extend(health.map(|command| (command, place.key("health").key("exec"))));
                 for (command, place) in commands {
-                    let runnable = |path: &String| check_program(root, path, service.privileged, &place.key(0));
+                    let runnable =
+                        |path: &String| check_program(root, path, service.privileged, &place.key(0));
                     command.first().map(runnable).transpose()?;
                 }
             }
@@ -107,10 +115,12 @@ fn check_program(root: &Root<'_>, path: &str, privileged: bool, place: &Place) -
         return Ok(());
     }
     let Some((_, entry @ Entry { kind: Kind::File(_), .. })) = root.find(path) else {
-        let programs = || root.tree.iter().filter(|(_, entry)| entry.kind != Kind::Dir && entry.mode & 0o111 != 0);
+        let programs =
+            || root.tree.iter().filter(|(_, entry)| entry.kind != Kind::Dir && entry.mode & 0o111 != 0);
         let name = nearest(tree::split(path).1, programs().map(|(path, _)| tree::split(path).1));
         let near = programs().find(|(other, _)| Some(tree::split(other).1) == name && *other != path);
-        let help = near.map_or("add it with [[packages]] or [[files]]".into(), |(near, _)| choices(near, &[near]));
+        let help =
+            near.map_or("add it with [[packages]] or [[files]]".into(), |(near, _)| choices(near, &[near]));
         bail!(place.refuse(format!("the image has no program {path}"), help));
     };
     if entry.mode & (if privileged { 0o111 } else { 0o001 }) == 0 {
@@ -119,7 +129,9 @@ fn check_program(root: &Root<'_>, path: &str, privileged: bool, place: &Place) -
     }
     let (message, help) = match program(entry)? {
         Program::Native(_) => return Ok(()),
-        Program::Script(interpreter) if root.find(&interpreter).is_some_and(|it| it.1.kind != Kind::Dir) => return Ok(()),
+        Program::Script(interpreter) if root.find(&interpreter).is_some_and(|it| it.1.kind != Kind::Dir) => {
+            return Ok(());
+        }
         Program::Script(interpreter) if interpreter.ends_with('\r') => {
             (format!("the script {path} has Windows line endings"), "save it with LF line endings")
         }
@@ -128,7 +140,9 @@ fn check_program(root: &Root<'_>, path: &str, privileged: bool, place: &Place) -
             "take it from a package; include = [\"jobs\"] gives a small /bin/sh",
         ),
         Program::Foreign => (format!("{path} is not a program for x86-64"), "build it for x86_64 Linux"),
-        Program::Other => (format!("{path} is not a Linux program"), "a script must begin with #! and its interpreter"),
+        Program::Other => {
+            (format!("{path} is not a Linux program"), "a script must begin with #! and its interpreter")
+        }
     };
     bail!(place.refuse(message, help))
 }

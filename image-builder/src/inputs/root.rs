@@ -22,7 +22,10 @@ const WRITTEN_BY_INIT: [&str; 5] = ["resolv.conf", "hosts", "hostname", "passwd"
 pub enum Rank {
     /// Fills a gap, and gives way to anything.
     Fallback,
-    Layer { index: usize, local: bool },
+    Layer {
+        index: usize,
+        local: bool,
+    },
     Ashlar,
 }
 
@@ -60,7 +63,12 @@ pub struct Attributes {
 impl Attributes {
     pub fn new(mode: Option<Mode>, uid: Option<u32>, gid: Option<u32>, capabilities: &[String]) -> Self {
         let (uid, gid) = (uid.unwrap_or(0), gid.unwrap_or(0));
-        Self { mode: mode.map(|mode| mode.bits), uid, gid, capabilities: capability_mask(capabilities).unwrap_or(0) }
+        Self {
+            mode: mode.map(|mode| mode.bits),
+            uid,
+            gid,
+            capabilities: capability_mask(capabilities).unwrap_or(0),
+        }
     }
 
     /// Of the source's mode only the owner's execute bit counts, so a umask changes nothing.
@@ -132,7 +140,10 @@ impl<'a> Root<'a> {
                 return Ok(());
             }
             let clash = |user: &Origin<'_>| {
-                user.refuse(format!("{path} is one of Ashlar's own files"), "leave it out, or put it elsewhere")
+                user.refuse(
+                    format!("{path} is one of Ashlar's own files"),
+                    "leave it out, or put it elsewhere",
+                )
             };
             match (first.rank, origin.rank) {
                 (Rank::Fallback, Rank::Ashlar) => {}
@@ -167,7 +178,9 @@ impl<'a> Root<'a> {
     pub fn bytes_by_supplier(&self) -> BTreeMap<&'a str, u64> {
         let mut sizes = BTreeMap::new();
         for (path, origin) in &self.origins {
-            if let (Some(supplier), Some(Kind::File(content))) = (origin.supplier, self.tree.get(path).map(|it| &it.kind)) {
+            if let (Some(supplier), Some(Kind::File(content))) =
+                (origin.supplier, self.tree.get(path).map(|it| &it.kind))
+            {
                 *sizes.entry(supplier.package.sha256.as_str()).or_default() += content.size();
             }
         }

@@ -21,7 +21,8 @@ pub fn layer<'a>(
     project: &Path,
     suppliers: &'a Suppliers,
 ) -> Result<()> {
-    let origin = |local, place| Origin { rank: Rank::Layer { index, local }, place: Some(place), supplier: None };
+    let origin =
+        |local, place| Origin { rank: Rank::Layer { index, local }, place: Some(place), supplier: None };
     for (package, place) in placed(&layer.packages, source.at("packages")) {
         let supplier = suppliers.of(package)?;
         let attributes = Attributes::new(package.mode, package.uid, package.gid, &package.capabilities);
@@ -33,7 +34,9 @@ pub fn layer<'a>(
         for (wanted, place) in placed(&package.take, place.key("take")) {
             let found = matches(supplier, package, wanted, &place)?;
             let origin = origin(false, place).supplied_by(supplier);
-            found.iter().try_for_each(|path| take(root, supplier, path, package, attributes, &origin, suppliers))?;
+            found
+                .iter()
+                .try_for_each(|path| take(root, supplier, path, package, attributes, &origin, suppliers))?;
         }
     }
     for (files, place) in placed(&layer.files, source.at("files")) {
@@ -68,15 +71,22 @@ fn matches(supplier: &Supplier, package: &Package, wanted: &str, place: &Place) 
 
 fn help_to_find(files: &Unpacked, path: &str) -> String {
     let paths = || files.items.keys().map(String::as_str);
-    let named = |name: &str| paths().filter(|it| tree::split(it).1 == name).min_by_key(|it| files.items[*it] == Item::Dir);
+    let named = |name: &str| {
+        paths().filter(|it| tree::split(it).1 == name).min_by_key(|it| files.items[*it] == Item::Dir)
+    };
     let near_name = nearest(tree::split(path).1, paths().map(|path| tree::split(path).1));
     if let Some(near) = near_name.and_then(named) {
         return choices(near, &[near]);
     }
     let is_program = |path: &&str| matches!(files.items[*path], Item::File { executable: true, .. });
-    let (programs, others): (Vec<_>, Vec<_>) = paths().filter(|it| files.items[*it] != Item::Dir).partition(is_program);
+    let (programs, others): (Vec<_>, Vec<_>) =
+        paths().filter(|it| files.items[*it] != Item::Dir).partition(is_program);
     let some: Vec<_> = programs.into_iter().chain(others).take(6).collect();
-    if some.is_empty() { "it has no files at all".into() } else { format!("its files include {}", some.join(", ")) }
+    if some.is_empty() {
+        "it has no files at all".into()
+    } else {
+        format!("its files include {}", some.join(", "))
+    }
 }
 
 fn entry(supplier: &Supplier, path: &str, attributes: Attributes) -> Result<Entry> {
@@ -135,8 +145,14 @@ fn link_targets<'a>(
     suppliers: &'a Suppliers,
 ) -> Result<()> {
     let (mut path, mut seen) = (path.to_owned(), BTreeSet::new());
-    while let Some(Item::Link(target)) = supplier.listing().items.get(&path).filter(|_| seen.insert(path.clone())) {
-        path = merged(&if target.starts_with('/') { target.clone() } else { tree::join(tree::split(&path).0, target) });
+    while let Some(Item::Link(target)) =
+        supplier.listing().items.get(&path).filter(|_| seen.insert(path.clone()))
+    {
+        path = merged(&if target.starts_with('/') {
+            target.clone()
+        } else {
+            tree::join(tree::split(&path).0, target)
+        });
         let has_it = |it: &&Supplier| it.listing().items.get(&path).is_some_and(|item| *item != Item::Dir);
         let Some(next) = [supplier].into_iter().chain(suppliers.iter()).find(has_it) else { break };
         if root.tree.get(&path).is_some() {
@@ -153,11 +169,13 @@ fn link_targets<'a>(
 pub fn local_source(project: &Path, from: &Path, place: &Place) -> Result<(PathBuf, Metadata)> {
     let path = project.join(from);
     let real = path.canonicalize().map_err(|error| {
-        let siblings = path.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+        let siblings =
+            path.parent().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
         let siblings: Vec<_> = siblings.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let near = nearest(&name, siblings.iter().map(String::as_str)).filter(|near| *near != name);
-        let help = near.map_or("a relative path begins at the manifest's folder".into(), |it| choices(it, &[it]));
+        let help =
+            near.map_or("a relative path begins at the manifest's folder".into(), |it| choices(it, &[it]));
         place.refuse(format!("cannot read {}: {error}", from.display()), help)
     })?;
     let project = project.canonicalize()?;
@@ -174,18 +192,29 @@ pub fn local_source(project: &Path, from: &Path, place: &Place) -> Result<(PathB
     Ok((real, metadata))
 }
 
-fn local<'a>(root: &mut Root<'a>, files: &Files, project: &Path, place: &Place, origin: &Origin<'a>) -> Result<()> {
+fn local<'a>(
+    root: &mut Root<'a>,
+    files: &Files,
+    project: &Path,
+    place: &Place,
+    origin: &Origin<'a>,
+) -> Result<()> {
     let attributes = Attributes::new(files.mode, files.uid, files.gid, &files.capabilities);
     let Some(from) = &files.from else {
         let text = files.text.clone().unwrap_or_default();
         let executable = text.starts_with("#!");
-        return root.put(&files.to, attributes.file(Content::Bytes(text.into_bytes().into()), executable), origin);
+        return root.put(
+            &files.to,
+            attributes.file(Content::Bytes(text.into_bytes().into()), executable),
+            origin,
+        );
     };
     let place = place.key("from");
     let (source, metadata) = local_source(project, from, &place)?;
     let entry = |path: PathBuf, metadata: &Metadata| -> Result<Entry> {
         if metadata.is_file() {
-            fs::File::open(&path).map_err(|error| place.error(format!("cannot read {}: {error}", path.display())))?;
+            fs::File::open(&path)
+                .map_err(|error| place.error(format!("cannot read {}: {error}", path.display())))?;
             Ok(attributes.file(Content::Host { path, size: metadata.len() }, is_executable(metadata)))
         } else if metadata.is_symlink() {
             Ok(attributes.own(Entry::link(link_target(&path)?)))

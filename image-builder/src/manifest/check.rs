@@ -151,9 +151,9 @@ fn package(package: &mut Package, place: &Place) -> Checked {
     }
     if let Some(url) = url {
         trim(url);
-        let good = url.parse::<ureq::http::Uri>().is_ok_and(|uri| {
-            uri.host().is_some() && matches!(uri.scheme_str(), Some("http" | "https"))
-        });
+        let good = url
+            .parse::<ureq::http::Uri>()
+            .is_ok_and(|uri| uri.host().is_some() && matches!(uri.scheme_str(), Some("http" | "https")));
         let help = "begin with https:// and write a space as %20; for a local file use [[files]]";
         require(good, &place.key("url"), "this is not a URL that can be downloaded", help)?;
         let help = "add sha256, as `sha256sum FILE` prints it";
@@ -202,7 +202,12 @@ fn image_path(path: &mut String, place: &Place) -> Checked {
     require(good, place, &format!("{path:?} is not a path in the image"), help)
 }
 
-fn attributes(mode: &mut Option<Mode>, ids: [Option<u32>; 2], capabilities: &[String], at: &Place) -> Checked {
+fn attributes(
+    mode: &mut Option<Mode>,
+    ids: [Option<u32>; 2],
+    capabilities: &[String],
+    at: &Place,
+) -> Checked {
     if let Some(mode) = mode.as_mut().filter(|mode| mode.was_number) {
         let place = at.key("mode");
         let help = "write it in octal and in quotes, such as \"0644\"";
@@ -237,14 +242,18 @@ pub fn roles(layers: &[(Layer, Source)]) -> Checked {
             let place = source.at("roles").key(name);
             require(is_name(name), &place, &format!("{name:?} cannot name a role"), NAME_RULE)?;
             if let Some(first) = roles.insert(name, place.clone()) {
-                return Err(place.refuse(format!("{first} has a role {name:?} already"), "choose another name"));
+                return Err(
+                    place.refuse(format!("{first} has a role {name:?} already"), "choose another name")
+                );
             }
             let place = place.key("services");
             service::check(&role.services).map_err(|error| {
                 let place = place.key(&error.service).key(error.key);
-                let others = || role.services.keys().map(String::as_str).filter(|name| *name != error.service);
+                let others =
+                    || role.services.keys().map(String::as_str).filter(|name| *name != error.service);
                 let after = role.services.get(&error.service).into_iter().flat_map(|spec| &spec.after);
-                let mut missing = after.filter(|name| error.key == "after" && !role.services.contains_key(*name));
+                let mut missing =
+                    after.filter(|name| error.key == "after" && !role.services.contains_key(*name));
                 match missing.next().and_then(|name| nearest(name, others())) {
                     Some(near) => place.refuse(&error, choices(near, &[near])),
                     None => place.error(&error),

@@ -204,9 +204,9 @@ impl<'de> Deserialize<'de> for Mode {
         let value = toml::Value::deserialize(deserializer)?;
         let bits = match &value {
             toml::Value::Integer(number) => u16::try_from(*number).ok(),
-            toml::Value::String(text) => {
-                u16::from_str_radix(text.trim().trim_start_matches("0o"), 8).ok().filter(|bits| *bits <= 0o7777)
-            }
+            toml::Value::String(text) => u16::from_str_radix(text.trim().trim_start_matches("0o"), 8)
+                .ok()
+                .filter(|bits| *bits <= 0o7777),
             _ => None,
         };
         let mode = bits.map(|bits| Self { bits, was_number: value.is_integer() });

@@ -50,7 +50,8 @@ impl Source {
             .and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {name}"))?;
         ensure!(bytes.len() as u64 <= MAX_SIZE, "{name} is larger than {}, the limit", ByteSize(MAX_SIZE));
-        let text = decode(bytes).map_err(|line| anyhow!("{name}:{line} is not UTF-8; save the file as UTF-8"))?;
+        let text =
+            decode(bytes).map_err(|line| anyhow!("{name}:{line} is not UTF-8; save the file as UTF-8"))?;
         Ok(Self::parse(&name, &text)?)
     }
 
@@ -122,7 +123,11 @@ impl<'a> Unknown<'a> {
         let key = message.strip_prefix("unknown field `");
         let rest = key.or_else(|| message.strip_prefix("unknown variant `"))?;
         let (found, expected) = rest.rsplit_once("`, expected ").or_else(|| rest.rsplit_once("`, there "))?;
-        Some(Self { is_key: key.is_some(), found, expected: expected.split('`').skip(1).step_by(2).collect() })
+        Some(Self {
+            is_key: key.is_some(),
+            found,
+            expected: expected.split('`').skip(1).step_by(2).collect(),
+        })
     }
 }
 
@@ -164,7 +169,8 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         let folded = folded(candidate);
         let shorter = folded.len().min(word.len());
         let is_prefix = shorter >= 3 && (folded.starts_with(&word) || word.starts_with(&folded));
-        let edits = (folded.len().abs_diff(word.len()) <= allowed).then(|| strsim::osa_distance(&word, &folded));
+        let edits =
+            (folded.len().abs_diff(word.len()) <= allowed).then(|| strsim::osa_distance(&word, &folded));
         Some((edits.filter(|edits| *edits <= allowed).or(is_prefix.then_some(allowed + 1))?, candidate))
     };
     candidates.into_iter().filter_map(distance).min().map(|(_, candidate)| candidate)

@@ -50,9 +50,13 @@ pub fn create(dir: &Path, layers: &[String]) -> Result<Created> {
 }
 
 fn first_manifest(dir: &Path, layers: &[String]) -> Result<String> {
-    let folder = dir.file_name().map(Into::into).or_else(|| Some(dir.canonicalize().ok()?.file_name()?.to_owned()));
+    let folder =
+        dir.file_name().map(Into::into).or_else(|| Some(dir.canonicalize().ok()?.file_name()?.to_owned()));
     let Some(name) = name_after(&folder.unwrap_or_default().to_string_lossy()) else {
-        bail!("no image can be named after {}; choose a folder with a letter or digit in its name", dir.display());
+        bail!(
+            "no image can be named after {}; choose a folder with a letter or digit in its name",
+            dir.display()
+        );
     };
     let mut include = Vec::new();
     for layer in layers.iter().map(|layer| layer.trim().to_ascii_lowercase()) {
@@ -71,7 +75,8 @@ fn name_after(folder: &str) -> Option<String> {
     if is_name(&lower) {
         return Some(lower);
     }
-    let words: Vec<_> = lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let words: Vec<_> =
+        lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     Some(words.join("-").chars().take(63).collect::<String>()).filter(|name| is_name(name))
 }
 
@@ -80,8 +85,10 @@ pub(super) fn ignore_private_files(dir: &Path) -> Result<()> {
     let path = dir.join(".gitignore");
     let mut text = if path.exists() { fs::read(&path)? } else { Vec::new() };
     let old = String::from_utf8_lossy(&text).into_owned();
-    let is_listed = |entry: &str| old.lines().any(|line| line.trim().trim_matches('/') == entry.trim_matches('/'));
-    let missing: String = IGNORED.iter().filter(|entry| !is_listed(entry)).map(|entry| format!("{entry}\n")).collect();
+    let is_listed =
+        |entry: &str| old.lines().any(|line| line.trim().trim_matches('/') == entry.trim_matches('/'));
+    let missing: String =
+        IGNORED.iter().filter(|entry| !is_listed(entry)).map(|entry| format!("{entry}\n")).collect();
     if missing.is_empty() {
         return Ok(());
     }
@@ -96,7 +103,9 @@ mod tests {
 
     #[test]
     fn any_folder_with_a_letter_gives_a_name() {
-        for (folder, name) in [("demo_1", Some("demo_1")), ("My App.v2", Some("my-app-v2")), ("_x", Some("x")), ("…", None)] {
+        for (folder, name) in
+            [("demo_1", Some("demo_1")), ("My App.v2", Some("my-app-v2")), ("_x", Some("x")), ("…", None)]
+        {
             assert_eq!(name_after(folder).as_deref(), name);
         }
     }

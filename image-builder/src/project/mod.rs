@@ -100,7 +100,9 @@ pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Resu
     ensure_keys(&plan, progress)?;
     for _ in 0..MAX_REPAIRS {
         match build_once(&plan, &formats, options, &built, progress) {
-            Err(error) if error.downcast_ref::<Damaged>().is_some() => progress.warn(&error.root_cause().to_string()),
+            Err(error) if error.downcast_ref::<Damaged>().is_some() => {
+                progress.warn(&error.root_cause().to_string())
+            }
             other => return other.map(|()| built),
         }
     }
@@ -137,7 +139,8 @@ fn build_once(
 ) -> Result<()> {
     let fixed_epoch = source_date_epoch()?;
     let cache = Cache::of_user()?;
-    let lock = Fetcher { plan, cache: &cache, locked: options.locked, offline: options.offline, progress }.run()?;
+    let lock =
+        Fetcher { plan, cache: &cache, locked: options.locked, offline: options.offline, progress }.run()?;
     // Taken before anything is read, so that a file that changes during the build makes it stale.
     let stamp = stamps::of_inputs(plan, options.guest)?;
     let mut stamps = Stamps::read(&built.out_dir);
@@ -146,7 +149,8 @@ fn build_once(
 
     let keys = Keys::load(&plan.dir, &plan.manifest.secure_boot)?;
     let epoch = fixed_epoch.unwrap_or(lock.epoch);
-    let inputs = Inputs { plan, lock: &lock, cache: &cache, guest: options.guest, trust: keys.trust(), epoch };
+    let inputs =
+        Inputs { plan, lock: &lock, cache: &cache, guest: options.guest, trust: keys.trust(), epoch };
     let (contents, packages) = inputs.gather(&formats, progress)?;
     assemble(&contents, &keys, &formats, &built.out_dir, progress)?;
     write_whole(&built.bill_of_materials(), &spdx::document(&inputs, &packages)?)?;

@@ -14,12 +14,16 @@ pub fn document(inputs: &Inputs<'_>, packages: &[Package]) -> Result<Vec<u8>> {
     let manifest = &inputs.plan.manifest;
     let own_version = env!("CARGO_PKG_VERSION");
     let mut parts: Vec<Value> = packages.iter().map(|package| describe(package, inputs)).collect();
-    for (name, program) in [("ashlar-init", inputs.guest.init), ("ashlar-role-manager", inputs.guest.role_manager)] {
+    for (name, program) in
+        [("ashlar-init", inputs.guest.init), ("ashlar-role-manager", inputs.guest.role_manager)]
+    {
         let mut part = entry(name, own_version, Some(&hex::encode(Sha256::digest(program))));
         part["licenseDeclared"] = env!("CARGO_PKG_LICENSE").into();
         parts.push(part);
     }
-    for from in inputs.plan.layers.iter().flat_map(|(layer, _)| &layer.files).filter_map(|files| files.from.as_ref()) {
+    for from in
+        inputs.plan.layers.iter().flat_map(|(layer, _)| &layer.files).filter_map(|files| files.from.as_ref())
+    {
         parts.push(local(from));
     }
     parts.extend(manifest.kernel.image.as_deref().map(local));
@@ -91,8 +95,7 @@ fn describe(package: &Package, inputs: &Inputs<'_>) -> Value {
             return entry;
         }
     };
-    entry["externalRefs"] =
-        json!([{ "referenceCategory": "PACKAGE-MANAGER", "referenceType": "purl", "referenceLocator": purl }]);
+    entry["externalRefs"] = json!([{ "referenceCategory": "PACKAGE-MANAGER", "referenceType": "purl", "referenceLocator": purl }]);
     entry
 }
 

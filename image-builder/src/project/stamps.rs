@@ -33,7 +33,10 @@ fn name_of(output: &Path) -> String {
 
 impl Stamps {
     pub fn read(out_dir: &Path) -> Self {
-        fs::read(out_dir.join(FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+        fs::read(out_dir.join(FILE))
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+            .unwrap_or_default()
     }
 
     pub fn write(&self, out_dir: &Path) -> Result<()> {
@@ -90,7 +93,9 @@ pub fn of_inputs(plan: &Plan, guest: Guest) -> Result<String> {
     let mut local = vec![(&kernel.image, plan.source.at("kernel.image"))];
     local.push((&kernel.modules_dir, plan.source.at("kernel.modules_dir")));
     for (layer, source) in &plan.layers {
-        local.extend(placed(&layer.files, source.at("files")).map(|(files, place)| (&files.from, place.key("from"))));
+        local.extend(
+            placed(&layer.files, source.at("files")).map(|(files, place)| (&files.from, place.key("from"))),
+        );
     }
     for (path, place) in local.iter().filter_map(|(path, place)| Some((path.as_ref()?, place))) {
         add_path(&mut hash, &local_source(&plan.dir, path, place)?.0);

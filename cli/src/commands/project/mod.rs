@@ -103,7 +103,11 @@ fn new(context: &Context, dir: &Path, layers: &[String]) -> Result<()> {
     if created.new_manifest {
         writeln!(out, "{}: the manifest of the image {:?}", shown(&created.manifest), created.name)?;
     }
-    writeln!(out, "{}: its keys. Back them up and keep them secret: nodes obey whoever has them", shown(&created.keys))?;
+    writeln!(
+        out,
+        "{}: its keys. Back them up and keep them secret: nodes obey whoever has them",
+        shown(&created.keys)
+    )?;
     Ok(writeln!(out, "To build and boot it, run `ashlar run` in that folder.")?)
 }
 

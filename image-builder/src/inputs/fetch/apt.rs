@@ -24,8 +24,13 @@ use crate::progress::Progress;
 
 /// How long the package lists count as current.
 const LISTS_LAST: Duration = Duration::from_secs(15 * 60);
-const HOST_SETTINGS: [&str; 5] =
-    ["Acquire::http::", "Acquire::https::", "Acquire::ForceIPv", "Acquire::Check-", "Acquire::Max-FutureTime"];
+const HOST_SETTINGS: [&str; 5] = [
+    "Acquire::http::",
+    "Acquire::https::",
+    "Acquire::ForceIPv",
+    "Acquire::Check-",
+    "Acquire::Max-FutureTime",
+];
 
 pub struct Apt<'a> {
     dir: PathBuf,
@@ -54,20 +59,25 @@ impl<'a> Apt<'a> {
         offline: bool,
         progress: &'a dyn Progress,
     ) -> Result<Self> {
-        let keyring = fs::read(&mirrors.keyring).with_context(|| format!("cannot read {}", mirrors.keyring.display()))?;
+        let keyring = fs::read(&mirrors.keyring)
+            .with_context(|| format!("cannot read {}", mirrors.keyring.display()))?;
         let mut suites = vec![(&mirrors.main, suite.to_owned())];
         suites.extend(mirrors.security.iter().map(|url| (url, format!("{suite}-security"))));
-        let id = Sha256::new().chain_update(format!("{suites:?}{components:?}")).chain_update(&keyring).finalize();
+        let id =
+            Sha256::new().chain_update(format!("{suites:?}{components:?}")).chain_update(&keyring).finalize();
         let name = format!("apt/{}", hex::encode(&id[..8]));
         for folder in ["lists/partial", "archives/partial", "empty"] {
             cache.folder(&format!("{name}/{folder}"))?;
         }
         let apt = Self { dir: cache.folder(&name)?, cache, progress };
         let dir = apt.dir.to_str().filter(|dir| !dir.contains(['"', '\n', ',']));
-        let dir = dir.context("apt cannot use a folder with a quote or comma in its path; set XDG_CACHE_HOME")?;
+        let dir =
+            dir.context("apt cannot use a folder with a quote or comma in its path; set XDG_CACHE_HOME")?;
 
         let keyring_name = if keyring.starts_with(b"-----BEGIN") { "keyring.asc" } else { "keyring.gpg" };
-        let line = |(url, suite): &(&String, String)| format!("deb [arch=amd64] {url} {suite} {}\n", components.join(" "));
+        let line = |(url, suite): &(&String, String)| {
+            format!("deb [arch=amd64] {url} {suite} {}\n", components.join(" "))
+        };
         cache.folder(&format!("{name}/keys"))?;
         fs::write(apt.dir.join("keys").join(keyring_name), &keyring)?;
         apt.write_private("sources.list", &suites.iter().map(line).collect::<String>())?;
@@ -89,7 +99,8 @@ impl<'a> Apt<'a> {
         let path = self.dir.join(name);
         // Apt reads its lists anew whenever these files are newer.
         if fs::read(&path).ok().as_deref() != Some(text.as_bytes()) {
-            let mut file = fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&path)?;
+            let mut file =
+                fs::File::options().create(true).write(true).truncate(true).mode(0o600).open(&path)?;
             file.write_all(text.as_bytes())?;
         }
         Ok(())
@@ -130,16 +141,20 @@ impl<'a> Apt<'a> {
     pub fn resolve(&self, names: &[&str], locked: &mut BTreeMap<String, Deb>) -> Result<()> {
         self.progress.step("Choosing Debian packages", None);
         let by_name = |records: Vec<Record>| records.into_iter().map(|record| (record.name.clone(), record));
-        let mut known: BTreeMap<_, _> = by_name(self.show(names.iter().copied(), "--no-all-versions")?).collect();
-        let mut level: BTreeSet<String> = known.keys().filter(|name| !locked.contains_key(*name)).cloned().collect();
+        let mut known: BTreeMap<_, _> =
+            by_name(self.show(names.iter().copied(), "--no-all-versions")?).collect();
+        let mut level: BTreeSet<String> =
+            known.keys().filter(|name| !locked.contains_key(*name)).cloned().collect();
         while !level.is_empty() {
             let mentioned = level.iter().flat_map(|name| known[name].depends.iter().flatten());
-            let unknown: BTreeSet<&str> = mentioned.filter(|name| !known.contains_key(*name)).map(|name| &**name).collect();
+            let unknown: BTreeSet<&str> =
+                mentioned.filter(|name| !known.contains_key(*name)).map(|name| &**name).collect();
             let more = self.show(unknown, "--no-all-versions")?;
             known.extend(by_name(more));
             let mut next = BTreeSet::new();
             for record in level.iter().map(|name| &known[name]) {
-                let chosen = record.depends.iter().filter_map(|any| any.iter().find_map(|name| known.get(name)));
+                let chosen =
+                    record.depends.iter().filter_map(|any| any.iter().find_map(|name| known.get(name)));
                 let needs: BTreeSet<_> =
                     chosen.filter(|need| need.may_serve(record)).map(|need| need.name.clone()).collect();
                 next.extend(needs.iter().cloned());
@@ -160,7 +175,9 @@ impl<'a> Apt<'a> {
     pub fn first_gone<'d>(&self, debs: &[(&'d str, &Deb)]) -> Result<Option<&'d str>> {
         let records = self.show(debs.iter().map(|(name, _)| *name), "--all-versions")?;
         let is_offered = |name: &str, deb: &Deb| {
-            records.iter().any(|it| it.name == name && it.deb.version == deb.version && it.deb.sha256 == deb.sha256)
+            records
+                .iter()
+                .any(|it| it.name == name && it.deb.version == deb.version && it.deb.sha256 == deb.sha256)
         };
         Ok(debs.iter().find(|(name, deb)| !is_offered(name, deb)).map(|(name, _)| *name))
     }
@@ -184,14 +201,18 @@ impl<'a> Apt<'a> {
             });
 
             self.progress.step("Unpacking", Some(size));
-            files().map(|file| file.path()).collect::<Vec<_>>().par_iter().try_for_each(|file| -> Result<()> {
-                let hash = hash_file(file)?;
-                let Some((name, deb)) = missing.iter().find(|(_, deb)| deb.sha256 == hash) else { return Ok(()) };
-                let stored = self.cache.store(&hash, |packer| archive::unpack(file, packer));
-                stored.map_err(|error| tool::Lasting(format!("cannot unpack {name}: {error:#}")))?;
-                self.progress.advance(deb.size);
-                Ok(())
-            })?;
+            files().map(|file| file.path()).collect::<Vec<_>>().par_iter().try_for_each(
+                |file| -> Result<()> {
+                    let hash = hash_file(file)?;
+                    let Some((name, deb)) = missing.iter().find(|(_, deb)| deb.sha256 == hash) else {
+                        return Ok(());
+                    };
+                    let stored = self.cache.store(&hash, |packer| archive::unpack(file, packer));
+                    stored.map_err(|error| tool::Lasting(format!("cannot unpack {name}: {error:#}")))?;
+                    self.progress.advance(deb.size);
+                    Ok(())
+                },
+            )?;
             downloaded?;
             match missing.iter().find(|(_, deb)| !self.cache.has(&deb.sha256)) {
                 Some((name, _)) => bail!("{name} does not have the hash that ashlar.lock gives"),
@@ -230,7 +251,8 @@ impl Record {
     fn parse(paragraph: &str) -> Option<Self> {
         let field = |key: &str| paragraph.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(": "));
         let first_word = |text: &str| text.trim().split([' ', ':', '(']).next().unwrap_or("").to_owned();
-        let relations = ["Pre-Depends", "Depends"].into_iter().filter_map(field).flat_map(|list| list.split(','));
+        let relations =
+            ["Pre-Depends", "Depends"].into_iter().filter_map(field).flat_map(|list| list.split(','));
         let names = |any: &str| any.split('|').map(first_word).filter(|name| is_package_name(name)).collect();
         let name = field("Package")?;
         Some(Self {
@@ -250,7 +272,8 @@ impl Record {
 
     /// Whether this dependency of `user` may hold a library. Following the others would fetch half a system.
     fn may_serve(&self, user: &Self) -> bool {
-        let is_library = self.section.ends_with("libs") || (self.name.contains("lib") && self.section != "perl");
+        let is_library =
+            self.section.ends_with("libs") || (self.name.contains("lib") && self.section != "perl");
         self.has_machine_code && (is_library || self.source == user.source)
     }
 }

@@ -68,11 +68,13 @@ impl Mamba<'_> {
         let printed = with_retries("choose conda-forge packages", self.progress, || {
             tool::run(self.create()?.args(["--dry-run", "--json"]).args(specs), &mut || ()).map_err(|error| {
                 let said = error.to_string();
-                let unsolvable = self.offline || said.contains("solver_problems") || said.contains("not solve");
+                let unsolvable =
+                    self.offline || said.contains("solver_problems") || said.contains("not solve");
                 if unsolvable { Lasting(said).into() } else { error }
             })
         })?;
-        let answer: Answer = serde_json::from_str(&printed).context("cannot understand micromamba's answer")?;
+        let answer: Answer =
+            serde_json::from_str(&printed).context("cannot understand micromamba's answer")?;
         Ok(answer.actions.link.into_iter().map(|chosen| (chosen.name, chosen.package)).collect())
     }
 
@@ -92,7 +94,8 @@ impl Mamba<'_> {
     fn store(&self, name: &str, package: &Conda) -> Result<()> {
         let stem = format!("{name}-{}-{}", package.version, package.build);
         let downloads = self.downloads()?;
-        let is_archive = |path: &str| [".conda", ".tar.bz2"].iter().any(|end| path.ends_with(&format!("/{stem}{end}")));
+        let is_archive =
+            |path: &str| [".conda", ".tar.bz2"].iter().any(|end| path.ends_with(&format!("/{stem}{end}")));
         let found = archive::walk(&downloads)?.into_iter().find(|(path, _)| is_archive(&format!("/{path}")));
         let file = downloads.join(found.with_context(|| format!("micromamba did not download {stem}"))?.0);
         let stored = (|| {
@@ -101,7 +104,10 @@ impl Mamba<'_> {
             }
             let scratch = self.cache.scratch()?;
             let dir = scratch.path().join("package");
-            tool::run(Command::new("micromamba").args(["package", "extract"]).args([&file, &dir]), &mut || ())?;
+            tool::run(
+                Command::new("micromamba").args(["package", "extract"]).args([&file, &dir]),
+                &mut || (),
+            )?;
             fs::remove_dir_all(dir.join("info"))?;
             self.cache.store(&package.sha256, |packer| archive::unpack_folder(&dir, "/usr", packer))
         })();

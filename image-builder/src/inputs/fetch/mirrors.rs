@@ -41,10 +41,12 @@ impl Mirrors {
         let security = security.unwrap_or_else(|| format!("{main}-security"));
         let security = Some(security).filter(|url| !url.eq_ignore_ascii_case("none"));
         for url in security.iter().chain([&main]) {
-            let good = url.contains(":/") && url.bytes().all(|b| b.is_ascii_graphic() && !b"\"#[]".contains(&b));
+            let good =
+                url.contains(":/") && url.bytes().all(|b| b.is_ascii_graphic() && !b"\"#[]".contains(&b));
             ensure!(good, "the mirror {url:?} is not a URL; write it as \"https://HOST/debian\"");
         }
-        let keyring = std::path::absolute(project.join(settings.keyring.as_deref().unwrap_or(KEYRING.as_ref())))?;
+        let keyring =
+            std::path::absolute(project.join(settings.keyring.as_deref().unwrap_or(KEYRING.as_ref())))?;
         ensure!(
             keyring.is_file(),
             "there is no keyring {}; install debian-archive-keyring, or name one under [debian] in the manifest",
@@ -66,7 +68,8 @@ fn of_host(sources: &str) -> Option<(String, Option<String>)> {
     let words = |line| str::split_ascii_whitespace(line).collect::<Vec<_>>().try_into().ok();
     let sources: Vec<[&str; 3]> = sources.lines().filter_map(words).collect();
     let with_suffix = |suffix| {
-        let is_debian = move |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| DEBIAN_SUITES.contains(&name));
+        let is_debian =
+            move |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| DEBIAN_SUITES.contains(&name));
         let usable = move |[url, suite, component]: &&[&str; 3]| {
             *component == "main" && is_debian(suite) && !url.starts_with("cdrom:")
         };
@@ -88,10 +91,16 @@ mod tests {
         let main = "http://mirror.test/debian/ bookworm main\n";
         let security = "http://fixes.test/debian-security/ bookworm-security main\n";
         let found = of_host(&format!("{vendor}{main}{security}"));
-        assert_eq!(found, Some(("http://mirror.test/debian".into(), Some("http://fixes.test/debian-security".into()))));
+        assert_eq!(
+            found,
+            Some(("http://mirror.test/debian".into(), Some("http://fixes.test/debian-security".into())))
+        );
 
         let list = "mirror+file:/etc/apt/list/ trixie main\nmirror+file:/etc/apt/list/ trixie-updates main\n";
         assert_eq!(of_host(&format!("{vendor}{list}")), Some(("mirror+file:/etc/apt/list".into(), None)));
-        assert_eq!(of_host("http://u.test/ubuntu/ noble main\nhttp://u.test/ubuntu/ noble-updates main"), None);
+        assert_eq!(
+            of_host("http://u.test/ubuntu/ noble main\nhttp://u.test/ubuntu/ noble-updates main"),
+            None
+        );
     }
 }

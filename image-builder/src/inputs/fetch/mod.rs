@@ -51,7 +51,11 @@ impl Fetcher<'_> {
         let old = old.unwrap_or_default();
         let mut lock = Lock {
             deb: old.debs_for(wanted.debs.iter().map(|(name, _)| name.as_str())),
-            url: wanted.downloads.iter().map(|(download, _)| (download.shown(), download.sha256.into())).collect(),
+            url: wanted
+                .downloads
+                .iter()
+                .map(|(download, _)| (download.shown(), download.sha256.into()))
+                .collect(),
             conda_specs: wanted.conda.clone(),
             ..old.clone()
         };
@@ -84,7 +88,8 @@ impl Fetcher<'_> {
     }
 
     fn wanted(&self) -> Wanted<'_> {
-        let mut wanted = Wanted { debs: kernel::debs(self.plan), conda: BTreeSet::new(), downloads: Vec::new() };
+        let mut wanted =
+            Wanted { debs: kernel::debs(self.plan), conda: BTreeSet::new(), downloads: Vec::new() };
         for (package, place) in self.plan.packages() {
             wanted.debs.extend(package.deb.clone().map(|name| (name, place.key("deb"))));
             wanted.conda.extend(package.conda.clone());
@@ -100,8 +105,16 @@ impl Fetcher<'_> {
         debs.chain(conda).chain(downloads).find(|(_, key)| !self.cache.has(key)).map(|(name, _)| name)
     }
 
-    fn uncached<'l, T>(&self, locked: &'l BTreeMap<String, T>, hash: fn(&T) -> &str) -> Vec<(&'l str, &'l T)> {
-        locked.iter().filter(|(_, it)| !self.cache.has(hash(it))).map(|(name, it)| (name.as_str(), it)).collect()
+    fn uncached<'l, T>(
+        &self,
+        locked: &'l BTreeMap<String, T>,
+        hash: fn(&T) -> &str,
+    ) -> Vec<(&'l str, &'l T)> {
+        locked
+            .iter()
+            .filter(|(_, it)| !self.cache.has(hash(it)))
+            .map(|(name, it)| (name.as_str(), it))
+            .collect()
     }
 
     fn debs(&self, lock: &mut Lock, wanted: &Wanted<'_>) -> Result<()> {
@@ -122,7 +135,10 @@ impl Fetcher<'_> {
         if apt.first_gone(&missing)?.is_some() {
             apt.update()?;
             if let Some(name) = apt.first_gone(&missing)? {
-                let gone = format!("the mirror does not have {name} {} with the locked hash", lock.deb[name].version);
+                let gone = format!(
+                    "the mirror does not have {name} {} with the locked hash",
+                    lock.deb[name].version
+                );
                 if self.locked {
                     bail!("{gone}; use a mirror that keeps old versions, or build without --locked");
                 }
@@ -140,7 +156,8 @@ impl Fetcher<'_> {
         apt.resolve(&names, &mut lock.deb)?;
         if let Some((name, place)) = wanted.debs.iter().find(|(name, _)| !lock.deb.contains_key(name)) {
             let help = apt.nearest_name(name).map(|near| choices(&near, &[&near]));
-            let help = help.unwrap_or("name a real package from main or non-free-firmware, not a virtual one".into());
+            let help = help
+                .unwrap_or("name a real package from main or non-free-firmware, not a virtual one".into());
             bail!(place.refuse(format!("Debian {} has no package {name}", kernel::archive().0), help));
         }
         lock.check()

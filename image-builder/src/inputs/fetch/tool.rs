@@ -20,7 +20,9 @@ pub fn run(command: &mut Command, tick: &mut dyn FnMut()) -> Result<String> {
     command.env("LC_ALL", "C").stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let mut child = match command.spawn() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            return Err(Lasting(format!("{program} is not installed; `ashlar doctor` says how to get it")).into());
+            return Err(
+                Lasting(format!("{program} is not installed; `ashlar doctor` says how to get it")).into()
+            );
         }
         other => other.with_context(|| format!("cannot start {program}"))?,
     };
@@ -58,7 +60,11 @@ pub fn run(command: &mut Command, tick: &mut dyn FnMut()) -> Result<String> {
 #[error("{0}")]
 pub struct Lasting(pub String);
 
-pub fn with_retries<T>(what: &str, progress: &dyn Progress, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn with_retries<T>(
+    what: &str,
+    progress: &dyn Progress,
+    mut work: impl FnMut() -> Result<T>,
+) -> Result<T> {
     for failures in 1..TRIES {
         match work() {
             Err(error) if !error.is::<Lasting>() => {

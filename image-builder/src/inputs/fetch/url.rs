@@ -72,6 +72,10 @@ impl<'a> Download<'a> {
     }
 
     fn download(&self, file: &Path, progress: &dyn Progress) -> Result<String> {
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but the hash is what is trusted"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = ureq::Agent::config_builder()

@@ -53,8 +53,9 @@ struct Drivers {
     unpacked: Vec<String>,
 }
 
-static BOOT: LazyLock<Boot> =
-    LazyLock::new(|| toml::from_str(include_str!("../../../../kernel/boot.toml")).expect("every build reads it"));
+static BOOT: LazyLock<Boot> = LazyLock::new(|| {
+    toml::from_str(include_str!("../../../../kernel/boot.toml")).expect("every build reads it")
+});
 static DRIVERS: LazyLock<[Drivers; 2]> = LazyLock::new(|| {
     [include_str!("../../../../kernel/vm.toml"), include_str!("../../../../kernel/generic.toml")]
         .map(|text| toml::from_str(text).expect("every build reads it"))
@@ -81,7 +82,8 @@ pub fn archive() -> (&'static str, &'static [String]) {
 pub fn debs(plan: &Plan) -> Vec<(String, Place)> {
     let (settings, place) = (&plan.manifest.kernel, plan.source.at("kernel"));
     let stock = drivers(plan).iter().flat_map(|set| &set.firmware).chain(microcode_debs(plan));
-    let mut debs: Vec<_> = stock.chain([&BOOT.loader_package]).map(|name| (name.clone(), place.clone())).collect();
+    let mut debs: Vec<_> =
+        stock.chain([&BOOT.loader_package]).map(|name| (name.clone(), place.clone())).collect();
     debs.extend(placed(&settings.firmware, place.key("firmware")).map(|(name, place)| (name.clone(), place)));
     if settings.image.is_none() {
         debs.push((settings.deb.as_ref().unwrap_or(&BOOT.kernel).clone(), place.key("deb")));
@@ -107,7 +109,8 @@ impl<'a> Kernel<'a> {
         let (image, store) = match &settings.image {
             Some(image) => {
                 let own = |path, key| local_source(&plan.dir, path, &place.key(key)).map(|(path, _)| path);
-                let modules = settings.modules_dir.as_deref().map(|dir| own(dir, "modules_dir")).transpose()?;
+                let modules =
+                    settings.modules_dir.as_deref().map(|dir| own(dir, "modules_dir")).transpose()?;
                 (own(image, "image")?, Store::Folder(modules.unwrap_or_default()))
             }
             None => {
@@ -115,7 +118,10 @@ impl<'a> Kernel<'a> {
                 let name = settings.deb.as_ref().unwrap_or(&BOOT.kernel);
                 let found = lock.debs_for([name.as_str()]).into_keys().find_map(|name| {
                     let package = suppliers.deb(&name).ok()?;
-                    Some((package, package.listing().under("/boot").find(|it| it.0.starts_with("/boot/vmlinuz"))?.0))
+                    Some((
+                        package,
+                        package.listing().under("/boot").find(|it| it.0.starts_with("/boot/vmlinuz"))?.0,
+                    ))
                 });
                 let help = "name one such as \"linux-image-rt-amd64\"";
                 let (package, path) =
@@ -124,8 +130,9 @@ impl<'a> Kernel<'a> {
             }
         };
         let help = "give arch/x86/boot/bzImage, built with CONFIG_EFI_STUB";
-        let release = release_of(&image)
-            .ok_or_else(|| place.key("image").refuse("this is not an x86 kernel that UEFI can start", help))?;
+        let release = release_of(&image).ok_or_else(|| {
+            place.key("image").refuse("this is not an x86 kernel that UEFI can start", help)
+        })?;
         let loader = suppliers.deb(&BOOT.loader_package)?.files();
         let firmware = settings.firmware.iter().chain(drivers(plan).iter().flat_map(|set| &set.firmware));
         Ok(Self {
@@ -158,7 +165,8 @@ impl<'a> Kernel<'a> {
         for (wanted, place) in placed(list, self.plan.source.at("kernel").key(key)) {
             let Some(found) = self.catalog.select(wanted) else {
                 let help = nearest(wanted, self.catalog.names()).map(|near| choices(near, &[near]));
-                let help = help.unwrap_or("give a name as lsmod shows it, or a path such as \"fs/xfs\"".into());
+                let help =
+                    help.unwrap_or("give a name as lsmod shows it, or a path such as \"fs/xfs\"".into());
                 bail!(place.refuse(format!("kernel {} has no module {wanted}", self.release), help));
             };
             names.extend(found);
@@ -226,18 +234,23 @@ impl<'a> Kernel<'a> {
         self.catalog.install(root, &names, &unpacked)?;
         for file in names.iter().flat_map(|name| self.catalog.firmware(name)) {
             let wanted = format!("{FIRMWARE_DIR}/{file}");
-            let glob = Glob::new(&wanted).ok().filter(|_| file.contains('*')).map(|glob| glob.compile_matcher());
+            let glob =
+                Glob::new(&wanted).ok().filter(|_| file.contains('*')).map(|glob| glob.compile_matcher());
             for package in &self.firmware {
                 let files = package.listing();
                 let paths: Vec<&str> = match &glob {
-                    Some(glob) => files.under(FIRMWARE_DIR).map(|it| it.0).filter(|it| glob.is_match(it)).collect(),
+                    Some(glob) => {
+                        files.under(FIRMWARE_DIR).map(|it| it.0).filter(|it| glob.is_match(it)).collect()
+                    }
                     None => vec![&wanted],
                 };
-                let is_file = |path: &&str| files.resolve(path).is_some_and(|real| files.items[&real] != Item::Dir);
+                let is_file =
+                    |path: &&str| files.resolve(path).is_some_and(|real| files.items[&real] != Item::Dir);
                 for path in paths.into_iter().filter(is_file) {
                     let entry = Entry::new(Kind::File(package.files().content(path)?), 0o644);
                     let origin = Origin { rank: Rank::Fallback, place: None, supplier: Some(package) };
-                    root.put(path, entry, &origin).with_context(|| format!("cannot add the firmware {file}"))?;
+                    root.put(path, entry, &origin)
+                        .with_context(|| format!("cannot add the firmware {file}"))?;
                 }
             }
         }

@@ -73,9 +73,10 @@ impl<'a> Catalog<'a> {
                 Some(String::from_utf8(package.files().read(&format!("{folder}/{BUILTIN_FILE}"))?)?),
             ),
             Store::Folder(dir) if dir == Path::new("") => (Vec::new(), None),
-            Store::Folder(dir) => {
-                (walk(dir)?.into_iter().map(|(path, _)| path).collect(), fs::read_to_string(dir.join(BUILTIN_FILE)).ok())
-            }
+            Store::Folder(dir) => (
+                walk(dir)?.into_iter().map(|(path, _)| path).collect(),
+                fs::read_to_string(dir.join(BUILTIN_FILE)).ok(),
+            ),
         };
         // In this order, what is in updates/ replaces what is in kernel/.
         let modules = files.into_iter().filter(|path| ENDINGS.iter().any(|ending| path.ends_with(ending)));
@@ -98,7 +99,8 @@ impl<'a> Catalog<'a> {
         let builtin = self.builtin.iter().flat_map(|text| text.lines());
         if !wanted.contains(['/', '*', '?', '{', '[']) {
             let name = name_of(&wanted.to_ascii_lowercase());
-            let found: Names = self.names().filter(|it| it.eq_ignore_ascii_case(&name)).map(String::from).collect();
+            let found: Names =
+                self.names().filter(|it| it.eq_ignore_ascii_case(&name)).map(String::from).collect();
             return (!found.is_empty() || builtin.map(name_of).any(|it| it == name)).then_some(found);
         }
         let pattern = wanted.trim_start_matches("kernel/").trim_end_matches('/');
@@ -107,7 +109,8 @@ impl<'a> Catalog<'a> {
             let mut folders = Path::new(path.trim_start_matches("kernel/")).ancestors();
             folders.any(|path| glob.is_match(path)) || glob.is_match(name_of(path))
         };
-        let found: Names = self.paths.iter().filter(|(_, path)| is_match(path)).map(|(name, _)| name.clone()).collect();
+        let found: Names =
+            self.paths.iter().filter(|(_, path)| is_match(path)).map(|(name, _)| name.clone()).collect();
         (!found.is_empty() || builtin.into_iter().any(is_match)).then_some(found)
     }
 
@@ -118,7 +121,9 @@ impl<'a> Catalog<'a> {
                 let (host, size, hash) = package.files().file(&format!("{}/{path}", self.folder))?;
                 (host, size, hash.to_owned())
             }
-            Store::Folder(dir) => (dir.join(path), dir.join(path).metadata()?.len(), hash_file(&dir.join(path))?),
+            Store::Folder(dir) => {
+                (dir.join(path), dir.join(path).metadata()?.len(), hash_file(&dir.join(path))?)
+            }
         };
         let key = format!("{hash}-module");
         if !self.cache.has(&key) {
@@ -145,7 +150,8 @@ impl<'a> Catalog<'a> {
     /// `names` with their dependencies, soft ones too.
     pub fn closure(&mut self, names: Names) -> Result<Names> {
         let is_algorithm = |path: &str| ALGORITHM_FOLDERS.iter().any(|folder| path.starts_with(folder));
-        let algorithms: Names = self.paths.iter().filter(|(_, path)| is_algorithm(path)).map(|it| it.0.clone()).collect();
+        let algorithms: Names =
+            self.paths.iter().filter(|(_, path)| is_algorithm(path)).map(|it| it.0.clone()).collect();
         self.open(&algorithms)?;
         let (mut all, mut level) = (Names::new(), names);
         while !level.is_empty() {
@@ -153,11 +159,15 @@ impl<'a> Catalog<'a> {
             let mut next = Names::new();
             for (name, module) in level.iter().map(|name| (name, &self.opened[name])) {
                 for needed in module.depends() {
-                    anyhow::ensure!(self.paths.contains_key(&needed), "the module {name} needs {needed}, which is missing");
+                    anyhow::ensure!(
+                        self.paths.contains_key(&needed),
+                        "the module {name} needs {needed}, which is missing"
+                    );
                     next.insert(needed);
                 }
                 for word in module.values("softdep").flat_map(str::split_ascii_whitespace).map(name_of) {
-                    let answers = |name: &&String| self.opened[*name].values("alias").any(|it| name_of(it) == word);
+                    let answers =
+                        |name: &&String| self.opened[*name].values("alias").any(|it| name_of(it) == word);
                     next.extend(algorithms.iter().filter(answers).cloned());
                     next.extend(self.paths.contains_key(&word).then_some(word));
                 }
@@ -191,7 +201,8 @@ impl<'a> Catalog<'a> {
     /// Puts a closure and its index into `root`. Only Debian's kernels are known to read xz themselves.
     pub fn install(&self, root: &mut Root<'a>, names: &Names, unpacked: &Names) -> Result<()> {
         let supplier = if let Store::Package(package) = self.store { Some(package) } else { None };
-        let stays_packed = |name: &str| supplier.is_some() && !unpacked.contains(name) && self.paths[name].ends_with(".xz");
+        let stays_packed =
+            |name: &str| supplier.is_some() && !unpacked.contains(name) && self.paths[name].ends_with(".xz");
         let path_of = |name: &str| {
             let path = &self.paths[name];
             if stays_packed(name) { path } else { &path[..path.rfind(".ko").map_or(path.len(), |at| at + 3)] }
@@ -199,7 +210,11 @@ impl<'a> Catalog<'a> {
         let (mut dep, mut alias, mut softdep) = (String::new(), String::new(), String::new());
         for name in names {
             let module = &self.opened[name];
-            let content = if stays_packed(name) { module.packed.clone() } else { module.unpacked.content("/module")? };
+            let content = if stays_packed(name) {
+                module.packed.clone()
+            } else {
+                module.unpacked.content("/module")?
+            };
             let path = format!("{}/{}", self.folder, path_of(name));
             root.put(&path, Entry::new(Kind::File(content), 0o644), &Origin { supplier, ..Origin::ASHLAR })?;
 
@@ -211,7 +226,9 @@ impl<'a> Catalog<'a> {
             softdep.extend(module.values("softdep").map(|words| format!("softdep {name} {words}\n")));
         }
         let builtin = self.builtin.clone().unwrap_or_default();
-        for (file, text) in [(DEP_FILE, dep), (ALIAS_FILE, alias), (SOFTDEP_FILE, softdep), (BUILTIN_FILE, builtin)] {
+        for (file, text) in
+            [(DEP_FILE, dep), (ALIAS_FILE, alias), (SOFTDEP_FILE, softdep), (BUILTIN_FILE, builtin)]
+        {
             root.put_own(&format!("{}/{file}", self.folder), Entry::bytes(text.into_bytes(), 0o644))?;
         }
         Ok(())

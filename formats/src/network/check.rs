@@ -103,7 +103,7 @@ impl NetworkConfig {
             let selectors = link.selector.iter().chain(link.bond.iter().flat_map(|bond| &bond.members));
             let addresses = link.addresses.iter().map(|address| address.0.addr());
             let link_local = |address: &IpAddr| matches!(address, IpAddr::V6(a) if a.is_unicast_link_local());
-            let claims = (selectors.map(|selector| format!("the link with {}", describe(selector))))
+            let claims = (selectors.map(|selector| format!("the link with {selector}")))
                 .chain(link.vlan.iter().map(|vlan| format!("VLAN {} on {}", vlan.id, vlan.parent)))
                 .chain(addresses.filter(|a| !link_local(a)).map(|address| format!("the address {address}")));
             for claim in claims {
@@ -115,13 +115,6 @@ impl NetworkConfig {
         }
         Ok(())
     }
-}
-
-fn describe(selector: &Selector) -> String {
-    let mac = selector.mac.map(|mac| format!("mac {mac}"));
-    let pci = selector.pci.map(|pci| format!("pci {pci}"));
-    let driver = selector.driver.as_ref().map(|driver| format!("driver {driver:?}"));
-    [mac, pci, driver].into_iter().flatten().collect::<Vec<_>>().join(" and ")
 }
 
 fn check_kind(key: &str, name: &str, link: &LinkConfig) -> Result<(), Invalid> {

@@ -8,6 +8,7 @@ mod names;
 mod status;
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
@@ -125,6 +126,15 @@ impl Selector {
     /// Of two selectors that match a link, the greater has it.
     pub fn precision(&self) -> [bool; 3] {
         [self.mac.is_some(), self.pci.is_some(), self.driver.is_some()]
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mac = self.mac.map(|mac| format!("mac {mac}"));
+        let pci = self.pci.map(|pci| format!("pci {pci}"));
+        let driver = self.driver.as_ref().map(|driver| format!("driver {driver:?}"));
+        f.pad(&[mac, pci, driver].into_iter().flatten().collect::<Vec<_>>().join(" and "))
     }
 }
 

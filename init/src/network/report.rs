@@ -1,0 +1,110 @@
+//! Turns what the kernel has into the node's network status.
+
+use std::net::IpAddr;
+
+use ashlar_formats::network::{
+    LinkKind, LinkState, LinkStatus, MAX_DNS_SERVERS, MAX_SEARCH_DOMAINS, MAX_TIME_SERVERS, NetworkStatus,
+};
+use ipnet::IpNet;
+
+use super::kernel::{Kind, Maker, Standing};
+use super::offer::{Source, is_link_local};
+use super::plan::{Assignment, Plan, Use};
+
+/// The host name is the one that DHCP offers, or empty.
+pub fn status(plan: &Plan, failures: Vec<String>) -> NetworkStatus {
+    let mut links: Vec<_> = plan.assignments.iter().map(|found| (found, link_status(plan, found))).collect();
+    let mut status = NetworkStatus {
+        links: links.iter().map(|(_, link)| link.clone()).collect(),
+        problems: plan.problems.iter().cloned().chain(failures).collect(),
+        ..NetworkStatus::default()
+    };
+    for address in plan.observed.addresses.iter().filter(|found| found.standing == Standing::Duplicate) {
+        let name = plan.observed.link(address.link).map_or("", |link| &link.name);
+        status.problems.push(format!("{name}: another machine has the address {}", address.net.addr()));
+    }
+
+    // The best link is one that works and leads somewhere.
+    links.sort_by_key(|(found, link)| (link.state != LinkState::Up, link.gateways.is_empty(), found.metric));
+    let working = links.iter().filter(|(_, link)| link.state == LinkState::Up);
+    let addresses = working.flat_map(|(_, link)| &link.addresses).map(IpNet::addr);
+    status.addresses = first(addresses.filter(|address| !is_link_local(*address)), usize::MAX);
+    status.addresses.sort_by_key(IpAddr::is_ipv6);
+
+    let offers = || links.iter().flat_map(|(found, _)| plan.offers(found));
+    // A link-local IPv6 address means nothing without its link, which these lists cannot name.
+    let reachable = |address: &IpAddr| address.is_ipv4() || !is_link_local(*address);
+    let dns = offers().flat_map(|offer| offer.dns.clone()).filter(reachable);
+    let search = offers().flat_map(|offer| offer.search.clone());
+    let time_servers = offers().flat_map(|offer| offer.time_servers.clone()).filter(reachable);
+    let config = plan.config;
+    status.dns = if config.dns.is_empty() { first(dns, MAX_DNS_SERVERS) } else { config.dns.clone() };
+    status.search =
+        if config.search.is_empty() { first(search, MAX_SEARCH_DOMAINS) } else { config.search.clone() };
+    status.time_servers = first(time_servers, MAX_TIME_SERVERS);
+    status.hostname = offers().find_map(|offer| offer.hostname.clone()).unwrap_or_default();
+    status
+}
+
+/// The first `most` that differ.
+fn first<T: PartialEq>(items: impl Iterator<Item = T>, most: usize) -> Vec<T> {
+    items.fold(Vec::new(), |mut kept, item| {
+        if kept.len() < most && !kept.contains(&item) {
+            kept.push(item);
+        }
+        kept
+    })
+}
+
+fn link_status(plan: &Plan, assignment: &Assignment) -> LinkStatus {
+    let link = assignment.link;
+    let wanted = plan.wanted_addresses(assignment);
+    // A role's own addresses, such as a virtual one that moves between nodes, are not the node's.
+    let mut addresses: Vec<IpNet> = (plan.observed.addresses_of(link.index))
+        .filter(|found| found.standing == Standing::Usable)
+        .filter(|found| {
+            found.maker != Maker::Other || wanted.contains(&found.net) || is_link_local(found.net.addr())
+        })
+        .map(|found| found.net)
+        .collect();
+    addresses.sort_by_key(|net| (wanted.iter().position(|found| found == net).unwrap_or(usize::MAX), *net));
+    let defaults =
+        plan.observed.routes.iter().filter(|route| route.link == link.index && route.to.prefix_len() == 0);
+    let activity = |source| plan.offer(assignment, source)?.activity.map(String::from);
+    LinkStatus {
+        name: link.name.clone(),
+        index: link.index,
+        entry: assignment.entry.map(String::from),
+        kind: match link.kind {
+            Kind::Bond(_) => LinkKind::Bond,
+            Kind::Vlan { .. } => LinkKind::Vlan,
+            _ if assignment.purpose == Use::Member => LinkKind::BondMember,
+            _ => LinkKind::Wired,
+        },
+        state: match link.carrier {
+            Some(_) => LinkState::Up,
+            None if link.up => LinkState::NoCarrier,
+            None => LinkState::Off,
+        },
+        mac: link.card().map_or(link.mac, |card| card.mac),
+        driver: link.card().map(|card| card.driver.clone()),
+        pci: link.card().and_then(|card| card.pci),
+        mtu: link.mtu,
+        addresses,
+        gateways: defaults.filter_map(|route| route.via).collect(),
+        dhcp4: activity(Source::Dhcp4),
+        dhcp6: activity(Source::Dhcp6),
+    }
+}
+
+/// A link in one line, for the log.
+pub fn summary(link: &LinkStatus) -> String {
+    let mut parts = vec![link.state.to_string(), link.mac.to_string(), format!("MTU {}", link.mtu)];
+    parts.extend(
+        link.entry.iter().filter(|_| link.kind == LinkKind::BondMember).map(|bond| format!("in {bond}")),
+    );
+    let shown = link.addresses.iter().filter(|net| net.addr().is_ipv4() || !is_link_local(net.addr()));
+    parts.extend(shown.map(IpNet::to_string));
+    parts.extend(link.gateways.iter().map(|gateway| format!("via {gateway}")));
+    format!("{}: {}", link.name, parts.join(", "))
+}

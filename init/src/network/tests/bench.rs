@@ -1,0 +1,139 @@
+//! A machine and its site, each a network namespace of the test's own, joined by veth pairs.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ashlar_formats::network::NetworkStatus;
+use ashlar_formats::node_config::NodeConfig;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::network::reconciler;
+
+const INSIDE: &str = "ASHLAR_TEST_IN_NAMESPACE";
+const LIMIT: Duration = Duration::from_secs(60);
+
+/// Runs the calling test again, in new namespaces that end with it, and only there calls `test`.
+pub fn isolated(test: impl AsyncFnOnce(Bench)) {
+    if std::env::var_os(INSIDE).is_some() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        return runtime.block_on(async { test(Bench::new()).await });
+    }
+    let output = Command::new("unshare")
+        .args("--user --map-root-user --net --pid --mount-proc --kill-child".split(' '))
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(INSIDE, "1")
+        .env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()))
+        .output()
+        .expect("unshare, from util-linux");
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+}
+
+/// Runs a command on the machine.
+pub fn run(line: &str) -> String {
+    let words: Vec<&str> = line.split_whitespace().collect();
+    let output = Command::new(words[0]).args(&words[1..]).output().expect(line);
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+pub struct Bench {
+    folder: TempDir,
+    /// Holds the site's namespace.
+    site: Process,
+    config: watch::Sender<Arc<NodeConfig>>,
+    status: watch::Receiver<NetworkStatus>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let site = Process(Command::new("unshare").args(["--net", "sleep", "600"]).spawn().unwrap());
+        let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
+        while namespace(&site.0.id().to_string()) == namespace("self") {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let folder = TempDir::new().unwrap();
+        let config = watch::Sender::default();
+        let (sender, status) = watch::channel(NetworkStatus::default());
+        let publish = move |_: &_, status| drop(sender.send_replace(status));
+        tokio::spawn(reconciler::run(folder.path().join("net"), config.subscribe(), publish));
+        Self { folder, site, config, status }
+    }
+
+    /// Plugs in `ethN`, at PCI address `0N:00.0` with a MAC address that ends in N. Its cable ends at the
+    /// site's `portN`, which has 10.0.N.1/24.
+    pub fn plug(&self, n: u8, driver: &str) {
+        let device = self.folder.path().join(format!("pci0000:00/0000:0{n}:00.0/function"));
+        let link = self.folder.path().join(format!("net/eth{n}"));
+        for folder in [&device, &link] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        symlink(format!("../drivers/{driver}"), device.join("driver")).unwrap();
+        symlink(&device, link.join("device")).unwrap();
+        let site = self.site.0.id();
+        run(&format!("ip link add eth{n} address 02:00:00:00:00:0{n} type veth peer port{n} netns {site}"));
+        self.at_site(&format!("ip address add 10.0.{n}.1/24 dev port{n}"));
+        self.at_site(&format!("ip link set port{n} up"));
+    }
+
+    pub fn at_site(&self, line: &str) -> String {
+        run(&format!("nsenter --net --target {} {line}", self.site.0.id()))
+    }
+
+    pub fn dnsmasq(&self, settings: &str) -> Process {
+        let log = fs::File::options().append(true).create(true).open(self.folder.path().join("log")).unwrap();
+        let child = Command::new("nsenter")
+            .args(["--net", "--target", &self.site.0.id().to_string()])
+            .args("dnsmasq --no-daemon --conf-file=/dev/null --port=0 --no-ping --leasefile-ro".split(' '))
+            .args(settings.split_whitespace().map(|setting| format!("--{setting}")))
+            .stdout(Stdio::null())
+            .stderr(log)
+            .spawn();
+        Process(child.unwrap())
+    }
+
+    /// What every dnsmasq has logged.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn configure(&self, network: Value) {
+        let config: NodeConfig = serde_json::from_value(json!({ "network": network })).unwrap();
+        config.network.check().unwrap();
+        self.config.send_replace(Arc::new(config));
+    }
+
+    pub fn status(&self) -> NetworkStatus {
+        self.status.borrow().clone()
+    }
+
+    pub async fn until(&self, what: &str, holds: impl Fn(&NetworkStatus) -> bool) {
+        let deadline = Instant::now() + LIMIT;
+        while !holds(&self.status()) {
+            assert!(Instant::now() < deadline, "never saw {what}: {:#?}\n{}", self.status(), self.log());
+            sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    pub async fn until_addresses(&self, wanted: &[&str]) {
+        let are_wanted = |status: &NetworkStatus| {
+            status.addresses.iter().map(ToString::to_string).eq(wanted.iter().copied())
+        };
+        self.until(&wanted.join(" and "), are_wanted).await;
+    }
+}

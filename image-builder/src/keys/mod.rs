@@ -1,31 +1,113 @@
-//! A project's keys.
+//! A project's keys, as the files in its `keys/` folder.
+//!
+//! A build needs three private keys: db, pcr and release. The owner's and the recovery key are for operators,
+//! and PK and KEK are needed only when the lists that firmware enrols have changed. No key is ever replaced.
 
-use std::path::Path;
+mod asn1;
+pub(crate) mod certificate;
+mod efi_lists;
+mod files;
+pub(crate) mod pkcs7;
+mod token;
 
-use anyhow::{Result, bail};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use age::secrecy::ExposeSecret;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use ashlar_formats::image::Trust;
+use ashlar_formats::signed::PublicKey;
 use ed25519_dalek::SigningKey;
+use ed25519_dalek::pkcs8::KeypairBytes;
+use rayon::prelude::*;
+use rsa::pkcs8::{EncodePrivateKey, LineEnding};
+use rsa::traits::PublicKeyParts;
+use sha2::Sha256;
 
+use self::certificate::Certificate;
+pub use self::efi_lists::SignatureLists;
+pub(crate) use self::efi_lists::Variable;
+pub(crate) use self::files::public_keys;
 use crate::contents::SecureBoot;
 
+/// In a project.
+pub const FOLDER: &str = "keys";
+/// All that firmware and TPMs are sure to accept.
+const RSA_BITS: usize = 2048;
+
+/// What a build signs with.
 pub struct Keys {
+    pub(crate) db: Signer,
+    pub(crate) pcr: rsa::PrivateKey,
+    pub(crate) release: SigningKey,
+    /// db, KEK and PK.
+    pub(crate) variables: Vec<Variable>,
     trust: Trust,
 }
 
-/// EFI signature lists.
-pub struct SignatureLists {
-    pub pk: Vec<u8>,
-    pub kek: Vec<u8>,
-    pub db: Vec<u8>,
+/// A certificate and its private key.
+pub(crate) struct Signer {
+    pub certificate: Certificate,
+    key: SignerKey,
 }
 
-pub fn generate(_keys_dir: &Path, _name: &str) -> Result<()> {
-    bail!("keys cannot be made yet")
+enum SignerKey {
+    File(Box<rsa::PrivateKey>),
+    Token(token::Uri),
+}
+
+impl Signer {
+    fn from_file(certificate: Certificate, path: &Path) -> Result<Self> {
+        let key = files::rsa_key(path)?;
+        ensure!(
+            key.to_public_key() == certificate.rsa_key()?,
+            "{} is not the key of the certificate \"{}\"; put the matching key or certificate in place",
+            path.display(),
+            certificate.subject()
+        );
+        Ok(Self { certificate, key: SignerKey::File(key.into()) })
+    }
+
+    /// RSASSA-PKCS1-v1_5 with SHA-256, so the same message always has the same signature.
+    pub fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
+        match &self.key {
+            SignerKey::File(key) => Ok(key.pkcs1v15_sign::<Sha256>(message)?),
+            SignerKey::Token(uri) => {
+                let signature = uri.sign(message).context("cannot sign with the PKCS#11 token")?;
+                ensure!(
+                    self.certificate.has_signed(message, &signature),
+                    "the token's key is not the key of keys/db.crt; put the token's certificate there"
+                );
+                Ok(signature)
+            }
+        }
+    }
 }
 
 impl Keys {
-    pub fn load(_project_dir: &Path, _secure_boot: &SecureBoot) -> Result<Self> {
-        bail!("keys cannot be read yet")
+    pub fn load(project_dir: &Path, secure_boot: &SecureBoot) -> Result<Self> {
+        let folder = project_dir.join(FOLDER);
+        let certificate = Certificate::read_one(&folder.join("db.crt"))?;
+        let db = match secure_boot.db_key.as_deref().map(str::trim) {
+            Some(uri) if token::is_uri(uri) => {
+                let uri = token::Uri::parse(uri, project_dir).context("db_key under [secure_boot]")?;
+                Signer { certificate, key: SignerKey::Token(uri) }
+            }
+            Some(path) => Signer::from_file(certificate, &project_dir.join(path))?,
+            None => Signer::from_file(certificate, &folder.join("db.key"))?,
+        };
+        let pcr = files::rsa_key(&folder.join("pcr.key"))?;
+        ensure!(pcr.size() * 8 == RSA_BITS, "keys/pcr.key must be RSA-{RSA_BITS}, which every TPM can use");
+        let (release, release_keys) = listed_key(&folder, "release")?;
+        let trust = Trust {
+            release: release_keys,
+            owner: public_keys(&folder.join("owner.pub"))?,
+            recovery: recovery_recipient(&folder)?,
+        };
+        let beside = |paths: &[PathBuf]| paths.iter().map(|path| project_dir.join(path)).collect::<Vec<_>>();
+        let (extra_kek, extra_db) = (beside(&secure_boot.extra_kek), beside(&secure_boot.extra_db));
+        let variables = efi_lists::variables(&folder, &extra_kek, &extra_db)?;
+        Ok(Self { db, pcr, release, variables, trust })
     }
 
     pub fn trust(&self) -> Trust {
@@ -33,14 +115,82 @@ impl Keys {
     }
 }
 
-pub fn owner_key(_project_dir: &Path) -> Result<SigningKey> {
-    bail!("keys cannot be read yet")
+/// `NAME.key`, and the list in `NAME.pub`, which must hold it.
+fn listed_key(folder: &Path, name: &str) -> Result<(SigningKey, Vec<PublicKey>)> {
+    let key = files::ed25519_key(&folder.join(format!("{name}.key")))?;
+    let path = folder.join(format!("{name}.pub"));
+    let (list, public) = (public_keys(&path)?, PublicKey::from(&key));
+    ensure!(
+        list.contains(&public),
+        "nodes would not trust {name}.key, because {} does not list it; add the line {public}",
+        path.display()
+    );
+    Ok((key, list))
 }
 
-pub fn recovery_identity(_project_dir: &Path) -> Result<age::x25519::Identity> {
-    bail!("keys cannot be read yet")
+#[allow(deprecated, reason = "X25519 is the one kind of key that every release of the `age` program reads")]
+fn recovery_recipient(folder: &Path) -> Result<String> {
+    Ok(files::age_line::<age::x25519::Recipient>(&folder.join("recovery.pub"))?.to_string())
 }
 
-pub fn signature_lists(_project_dir: &Path) -> Result<SignatureLists> {
-    bail!("keys cannot be read yet")
+/// The key that signs node configs and opens a node's API.
+pub fn owner_key(project_dir: &Path) -> Result<SigningKey> {
+    files::ed25519_key(&project_dir.join(FOLDER).join("owner.key"))
+}
+
+/// The key that opens recovery keys and backups.
+pub fn recovery_identity(project_dir: &Path) -> Result<age::x25519::Identity> {
+    files::age_line(&project_dir.join(FOLDER).join("recovery.key"))
+}
+
+/// The project's own certificates, as firmware stores them.
+pub fn signature_lists(project_dir: &Path) -> Result<SignatureLists> {
+    efi_lists::own_lists(&project_dir.join(FOLDER))
+}
+
+/// Makes every key of a new project. `keys_dir` appears whole or not at all, and must not hold anything yet.
+pub fn generate(keys_dir: &Path, name: &str) -> Result<()> {
+    if fs::read_dir(keys_dir).is_ok_and(|mut entries| entries.next().is_some()) {
+        bail!("{} is not empty, and keys are never replaced; move it away first", keys_dir.display());
+    }
+    let parent = keys_dir.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let make = || {
+        fs::create_dir_all(parent)?;
+        let draft = tempfile::Builder::new().prefix(".keys").tempdir_in(parent)?;
+        write_keys(draft.path(), name)?;
+        fs::File::open(draft.path())?.sync_all()?;
+        fs::rename(draft.path(), keys_dir)?;
+        anyhow::Ok(fs::File::open(parent)?.sync_all()?)
+    };
+    make().with_context(|| format!("cannot make the keys in {}", keys_dir.display()))
+}
+
+fn write_keys(folder: &Path, name: &str) -> Result<()> {
+    let private =
+        |role: &str, text: &str| files::write(&folder.join(format!("{role}.key")), text.as_bytes(), 0o600);
+    let public = |file: String, text: String| files::write(&folder.join(file), text.as_bytes(), 0o644);
+    ["PK", "KEK", "db", "pcr"].par_iter().try_for_each(|role| {
+        let key = rsa::PrivateKey::new(&mut getrandom::SysRng, RSA_BITS)?;
+        private(role, &key.to_pkcs8_pem(LineEnding::LF)?)?;
+        if *role == "pcr" {
+            return Ok(());
+        }
+        public(
+            format!("{role}.crt"),
+            Certificate::self_signed(&key, &format!("{name:.48} {role}"))?.to_pem()?,
+        )
+    })?;
+    for role in ["release", "owner"] {
+        // OpenSSL reads an Ed25519 key only without its public half.
+        let mut pair = KeypairBytes { secret_key: [0; 32], public_key: None };
+        getrandom::fill(&mut pair.secret_key).map_err(|error| anyhow!("no random numbers: {error}"))?;
+        private(role, &pair.to_pkcs8_pem(LineEnding::LF)?)?;
+        let key = PublicKey::from(&SigningKey::from_bytes(&pair.secret_key));
+        public(format!("{role}.pub"), format!("{key}\n"))?;
+    }
+    #[allow(deprecated, reason = "as for `recovery_recipient`")]
+    let recovery = age::x25519::Identity::generate();
+    private("recovery", &format!("{}\n", recovery.to_string().expose_secret()))?;
+    public("recovery.pub".into(), format!("{}\n", recovery.to_public()))?;
+    efi_lists::variables(folder, &[], &[]).map(drop)
 }

@@ -1,0 +1,129 @@
+//! The files of an ESP or a netboot folder, and the signed manifest that lists them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ashlar_formats::cmdline::{BootArgs, BootMode};
+use ashlar_formats::image::ESP_RELEASE;
+use ashlar_formats::release::{self, Blob, ESP_KEYS, Enrolment, KIT, NETBOOT_RELEASE, Release};
+use ashlar_formats::signed::Envelope;
+use ashlar_formats::verity::Root;
+
+use super::uki;
+use crate::contents::{Contents, Enrol};
+use crate::keys::Keys;
+
+/// On the ESP: the certificates in DER, which a firmware's setup menu can enrol.
+const ESP_CERTIFICATES: &str = "ashlar/keys";
+
+/// A file's contents, shared between the sets that hold it.
+#[derive(Clone)]
+pub struct Shared {
+    bytes: Arc<Vec<u8>>,
+    blob: Blob,
+}
+
+impl From<Vec<u8>> for Shared {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { blob: Blob::of(&bytes), bytes: bytes.into() }
+    }
+}
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub struct BootFiles {
+    pub release: Release,
+    pub files: BTreeMap<String, Shared>,
+}
+
+fn loader_files(keys: &Keys, enrol: Enrol) -> BTreeMap<String, Shared> {
+    let enrol = match enrol {
+        Enrol::Vm => "if-safe",
+        Enrol::Always => "force",
+        Enrol::Never => "off",
+    };
+    let settings = format!("timeout 0\neditor no\nauto-entries no\nsecure-boot-enroll {enrol}\n");
+    let mut files = BTreeMap::from([("loader/loader.conf".into(), settings.into_bytes().into())]);
+    for variable in &keys.variables {
+        let name = variable.name;
+        files.insert(format!("{ESP_KEYS}/{name}.auth"), variable.auth.clone().into());
+        files.insert(format!("{ESP_CERTIFICATES}/{name}.cer"), variable.certificate.der().to_vec().into());
+    }
+    files
+}
+
+impl BootFiles {
+    pub fn for_disk(contents: &Contents, keys: &Keys, root: Root) -> Result<Self> {
+        let loader = uki::loader(contents, keys)?.into();
+        let others = loader_files(keys, contents.secure_boot.enrol);
+        Self::new(contents, keys, BootArgs { mode: BootMode::Disk, root }, loader, others)
+    }
+
+    /// The files that boot in `mode` and can install `self`.
+    pub fn carrier(&self, contents: &Contents, keys: &Keys, mode: BootMode) -> Result<Self> {
+        let kit = self.files.iter().map(|(path, file)| (format!("{KIT}/{path}"), file.clone()));
+        let mut others: BTreeMap<_, _> = kit.collect();
+        if mode != BootMode::Netboot {
+            others.extend(loader_files(keys, contents.secure_boot.enrol));
+        }
+        let loader = self.files[release::ESP_LOADER].clone();
+        Self::new(contents, keys, BootArgs { mode, root: self.release.root }, loader, others)
+    }
+
+    fn new(
+        contents: &Contents,
+        keys: &Keys,
+        args: BootArgs,
+        loader: Shared,
+        mut files: BTreeMap<String, Shared>,
+    ) -> Result<Self> {
+        let initramfs = match args.mode {
+            BootMode::Disk => Some(&contents.initramfs),
+            BootMode::Installer => contents.installer_initramfs.as_ref(),
+            BootMode::Netboot => contents.netboot_initramfs.as_ref(),
+        };
+        let initramfs =
+            initramfs.with_context(|| format!("there is no initramfs for {}", args.mode.name()))?;
+        let uki = Shared::from(uki::build(contents, keys, args, initramfs)?);
+        let release = Release {
+            format: release::FORMAT,
+            name: contents.info.name.clone(),
+            version: contents.info.version.clone(),
+            epoch: contents.info.epoch,
+            mode: args.mode,
+            root: args.root,
+            loader: loader.blob,
+            uki: uki.blob,
+            enrolment: match contents.secure_boot.enrol {
+                Enrol::Vm => Enrolment::Vm,
+                Enrol::Always => Enrolment::Always,
+                Enrol::Never => Enrolment::Never,
+            },
+            files: files.iter().map(|(path, file)| (path.clone(), file.blob)).collect(),
+        };
+        let manifest = Envelope::sign(&release, &keys.release)?.to_bytes().into();
+        files.insert(release.uki_path().into(), uki);
+        if args.mode == BootMode::Netboot {
+            files.insert(NETBOOT_RELEASE.into(), manifest);
+        } else {
+            files.insert(ESP_RELEASE.into(), manifest);
+            files.extend(
+                [release::ESP_LOADER, release::ESP_FALLBACK_LOADER].map(|path| (path.into(), loader.clone())),
+            );
+        }
+        Ok(Self { release, files })
+    }
+
+    pub fn uki(&self) -> &[u8] {
+        self.files[self.release.uki_path()].as_ref()
+    }
+
+    pub fn size(&self) -> u64 {
+        self.files.values().map(|file| file.blob.size).sum()
+    }
+}

@@ -15,10 +15,10 @@ pub use self::machine::Machine;
 pub use self::sysctls::path as sysctl_path;
 use crate::image::API_PORT;
 use crate::install::InstallConfig;
-use crate::network::{NetworkConfig, TimeConfig};
+use crate::network::{HOSTNAME_RULE, NetworkConfig, TimeConfig, is_hostname};
 use crate::service::{self, Role, Services};
 use crate::signed::{Document, Envelope};
-use crate::storage::{DataDisk, StorageConfig};
+use crate::storage::{self, DataDisk, StorageConfig};
 use crate::units::Span;
 
 /// How long an applied config has to be confirmed in.
@@ -78,7 +78,9 @@ impl Error {
 impl NodeConfig {
     /// Checks all that can be checked away from the machine. `roles` are those that the image has.
     pub fn check(&self, roles: &[&str]) -> Result<(), Error> {
-        self.hostname.as_deref().map_or(Ok(()), check_hostname)?;
+        if let Some(name) = self.hostname.as_deref().filter(|name| !is_hostname(name)) {
+            return Err(Error::new("hostname", format!("{name:?} is not a host name; {HOSTNAME_RULE}")));
+        }
         for (index, role) in self.roles.iter().enumerate() {
             if !roles.contains(&role.as_str()) {
                 return Err(unknown_role(role, roles));
@@ -87,29 +89,16 @@ impl NodeConfig {
                 return Err(Error::new("roles", format!("{role:?} is listed twice; remove one")));
             }
         }
+        self.network.check().and(self.time.check()).map_err(|fault| Error::new(fault.key, fault.problem))?;
+        storage::check(&self.disks)?;
         sysctls::check(&self.sysctls)?;
-        crate::storage::check(&self.disks)?;
+        self.install.check()?;
         if self.metrics.is_some_and(|metrics| [0, API_PORT].contains(&metrics.port)) {
             let problem = format!("give a port from 1 to 65535 other than the API's, {API_PORT}");
             return Err(Error::new("metrics.port", problem));
         }
         Ok(())
     }
-}
-
-fn check_hostname(name: &str) -> Result<(), Error> {
-    let is_label = |label: &str| {
-        (1..=63).contains(&label.len())
-            && label.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
-            && !label.starts_with('-')
-            && !label.ends_with('-')
-    };
-    // The kernel holds 64 bytes.
-    if name.len() <= 64 && name.split('.').all(is_label) {
-        return Ok(());
-    }
-    let rule = "use at most 64 letters, digits, '.' and '-', with no '-' at either end of a part";
-    Err(Error::new("hostname", format!("{name:?} is not a host name; {rule}")))
 }
 
 fn unknown_role(role: &str, known: &[&str]) -> Error {
@@ -221,6 +210,7 @@ mod tests {
             ("sysctls.swappiness = 1", "sysctls.swappiness"),
             ("sysctls.kernel.hostname = 'a'", "sysctls.kernel.hostname"),
             ("sysctls.vm.swappiness = ''", "sysctls.vm.swappiness"),
+            ("network.dns = ['0.0.0.0']", "network.dns"),
             ("metrics.port = 7443", "metrics.port"),
         ] {
             assert_eq!(fault(text).as_deref(), Some(key), "{text}");

@@ -92,6 +92,8 @@ impl fmt::Display for LinkState {
 pub struct ClockStatus {
     /// A time server has answered lately. Otherwise the clock may be wrong by years, in either direction.
     pub synchronised: bool,
+    /// The time that the last boot saved has been read, so the clock is not before it.
+    pub restored: bool,
     /// What last set the clock.
     pub source: ClockSource,
     /// The server that last answered.

@@ -7,8 +7,8 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use ashlar_formats::network::{BondMode, Mac};
 use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use nix::libc;
-use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use rustix::io::Errno;
 
 use super::kernel::{

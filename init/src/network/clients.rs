@@ -23,8 +23,27 @@ pub struct Conditions {
     pub carrier: Option<u32>,
     /// The config's, for the server to put in DNS.
     pub hostname: Option<String>,
+    /// A change is the moment to ask the routers again.
     pub slaac: bool,
     pub dhcp6: Option<bool>,
+}
+
+/// What moves a client's state machine.
+#[derive(Clone, Debug)]
+pub enum Event<Message> {
+    CarrierFound,
+    CarrierLost,
+    /// Its deadline has come.
+    Timer,
+    Heard(Message),
+}
+
+impl<Message> Event<Message> {
+    /// What must have happened between two values of [`Conditions::carrier`].
+    pub fn of_carrier(before: Option<u32>, now: Option<u32>) -> Vec<Self> {
+        let events = before.map(|_| Self::CarrierLost).into_iter().chain(now.map(|_| Self::CarrierFound));
+        events.filter(|_| before != now).collect()
+    }
 }
 
 /// A client's view of its link.

@@ -15,17 +15,21 @@ use crate::files;
 /// is plugged in or pulled out.
 #[derive(Default)]
 pub struct Namer {
+    configured: Option<String>,
     offered: Option<String>,
     made_up: Option<String>,
 }
 
 impl Namer {
     pub fn name(&mut self, configured: Option<&str>, image: &str, status: &NetworkStatus) -> String {
-        // A server repeats the name that we send it, and that must not outlive the config that gave it.
         if let Some(name) = configured.filter(|name| is_hostname(name)) {
-            return name.to_ascii_lowercase();
+            return self.configured.insert(name.to_ascii_lowercase()).clone();
         }
-        if !status.hostname.is_empty() {
+        // A server repeats the name that we sent it, which must not outlive the config that gave it.
+        let label = |name: &str| name.split('.').next().map(String::from);
+        if !status.hostname.is_empty()
+            && label(&status.hostname) != self.configured.as_deref().and_then(label)
+        {
             self.offered = Some(status.hostname.clone());
         }
         let made_up = self.made_up.clone().unwrap_or_else(|| make_up(image, status));
@@ -95,7 +99,7 @@ mod tests {
         assert_eq!(namer.name(None, "my_os", &NetworkStatus::default()), "my-os");
         assert_eq!(namer.name(None, "my_os", &status(1, "")), "my-os-abcd01");
         assert_eq!(namer.name(Some("Mine"), "my_os", &status(2, "")), "mine");
-        assert_eq!(namer.name(None, "my_os", &status(2, "")), "my-os-abcd01");
+        assert_eq!(namer.name(None, "my_os", &status(2, "mine")), "my-os-abcd01");
         assert_eq!(namer.name(None, "my_os", &status(2, "rack7")), "rack7");
         assert_eq!(namer.name(None, "my_os", &status(2, "")), "rack7");
     }

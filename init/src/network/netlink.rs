@@ -2,19 +2,21 @@
 //!
 //! The kernel does a request's work inside `send`, and a driver can take seconds over it, so requests are
 //! blocking calls, made off init's main thread. Attributes are read one by one, and only those that we
-//! need: one that a newer kernel adds or lengthens must never hide a link.
+//! need: one that a newer kernel adds or lengthens must never hide a link. That, and
+//! init's size, is why this is not the rtnetlink crate, which parses all of a message or none.
 
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nix::libc;
-use rtnetlink::packet_core::{
+use netlink_packet_core::{
     DefaultNla, Emitable, NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
     NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
-use rtnetlink::sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use netlink_sys::{Socket, SocketAddr, protocols::NETLINK_ROUTE};
+use nix::libc;
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use tokio::io::unix::AsyncFd;
@@ -187,7 +189,7 @@ fn verdict(payload: &[u8]) -> Result<()> {
 }
 
 /// Tells when links, addresses or routes have changed. What changed is for a dump to say.
-pub struct Changes(AsyncFd<Socket>);
+pub struct Changes(AsyncFd<OwnedFd>);
 
 impl Changes {
     pub fn open() -> Result<Self> {
@@ -200,7 +202,7 @@ impl Changes {
             let mut socket = Socket::new(NETLINK_ROUTE)?;
             socket.bind(&SocketAddr::new(0, groups.cast_unsigned()))?;
             socket.set_non_blocking(true)?;
-            AsyncFd::new(socket)
+            crate::duty::polled(socket.as_fd().try_clone_to_owned()?)
         };
         open().map(Self).context("cannot listen for changes to the network")
     }
@@ -213,7 +215,7 @@ impl Changes {
             let mut ready = self.0.readable().await?;
             let mut changed = false;
             for _ in 0..1024 {
-                match ready.try_io(|socket| socket.get_ref().recv(&mut &mut start[..], 0)) {
+                match ready.try_io(|socket| Ok(rustix::io::read(socket, &mut start)?)) {
                     Ok(Ok(_)) => {
                         changed |= matters(NetlinkBuffer::new(&start).message_type(), &start[HEADER..])
                     }

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::lease::{Lease, WANTED_OPTIONS};
 use super::message::{Message, code, kind};
-use crate::network::clients::Dice;
+use crate::network::clients::{Dice, Event};
 use crate::network::offer::{Offer, is_host};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -20,15 +20,6 @@ const CONFIRM_TRIES: u32 = 2;
 /// because of it: many cards reset when their MTU is set. To ask again would go round for ever.
 const FLAP_BEGINS: Duration = Duration::from_secs(10);
 const FLAP_ENDS: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Debug)]
-pub enum Event {
-    CarrierFound,
-    CarrierLost,
-    /// [`Client::deadline`] has come.
-    Timer,
-    Heard(Message),
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outgoing {
@@ -119,7 +110,7 @@ impl Client {
         next.into_iter().chain(self.lease.as_ref().map(|lease| lease.end)).min()
     }
 
-    pub fn step(&mut self, event: Event, now: Instant) -> Option<Outgoing> {
+    pub fn step(&mut self, event: Event<Message>, now: Instant) -> Option<Outgoing> {
         if self.lease.take_if(|lease| lease.end <= now).is_some()
             && matches!(self.state, State::Bound | State::Renewing | State::Rebinding | State::Confirming)
         {

@@ -1,6 +1,7 @@
 //! A DHCPv4 message on the wire (RFC 2131 and 2132).
 //!
-//! Options stay bytes until someone needs one, so a malformed option spoils only itself.
+//! Options stay bytes until someone needs one, so a malformed option spoils only itself. The dhcproto
+//! crate drops all options after one that it cannot read, and those in the two name fields.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;

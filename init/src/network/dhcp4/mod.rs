@@ -4,6 +4,8 @@ mod client;
 mod lease;
 mod message;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -11,10 +13,10 @@ use std::net::Ipv4Addr;
 use ashlar_formats::network::Mac;
 use tokio::time::Instant;
 
-use self::client::{Client, Event, Outgoing};
+use self::client::{Client, Outgoing};
 pub use self::message::Message;
 use self::socket::Socket;
-use super::clients::{Dice, Port, until};
+use super::clients::{Dice, Event, Port, until};
 use super::offer::Source;
 
 pub(super) async fn run(mut port: Port) {
@@ -33,10 +35,7 @@ pub(super) async fn run(mut port: Port) {
                 }
                 let now = port.conditions.borrow().clone();
                 client.hostname = now.hostname;
-                if std::mem::replace(&mut carrier, now.carrier) != now.carrier {
-                    events.push(Event::CarrierLost);
-                    events.extend(carrier.map(|_| Event::CarrierFound));
-                }
+                events = Event::of_carrier(std::mem::replace(&mut carrier, now.carrier), now.carrier);
             }
             heard = receive(socket.as_ref()) => match heard {
                 Ok(message) => events.push(Event::Heard(message)),

@@ -3,12 +3,13 @@
 //! A packet socket works without an address, and hears replies that the routing table would refuse. It
 //! also sees a copy of all other IPv4 traffic, so it is open only while a reply is awaited.
 
-use std::io::{self, Read};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU32;
+use std::os::fd::OwnedFd;
 
 use nix::libc;
-use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, Type};
+use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, SockRef, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -36,7 +37,7 @@ const FILTER: [SockFilter; 9] = [
 
 pub struct Socket {
     link: u32,
-    packets: AsyncFd<socket2::Socket>,
+    packets: AsyncFd<OwnedFd>,
     /// Sends to one server. While it is open the kernel does not answer the reply with "port unreachable".
     unicast: Option<socket2::Socket>,
 }
@@ -47,13 +48,13 @@ impl Socket {
         let socket = socket2::Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
         socket.attach_filter(&FILTER)?;
         socket.bind(&everyone_on(link))?;
-        Ok(Self { link, packets: AsyncFd::new(socket)?, unicast: None })
+        Ok(Self { link, packets: crate::duty::polled(socket.into())?, unicast: None })
     }
 
     pub fn send(&mut self, message: &Message, to: Ipv4Addr) -> io::Result<()> {
         if to.is_broadcast() {
             let packet = wrap(message.client, &message.encode());
-            return self.packets.get_ref().send_to(&packet, &everyone_on(self.link)).map(drop);
+            return SockRef::from(&self.packets).send_to(&packet, &everyone_on(self.link)).map(drop);
         }
         let socket = socket2::Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
         socket.set_reuse_address(true)?;
@@ -69,8 +70,10 @@ impl Socket {
     pub async fn receive(&self) -> io::Result<Message> {
         let mut packet = vec![0; 4096];
         loop {
-            let length =
-                self.packets.async_io(Interest::READABLE, |mut socket| socket.read(&mut packet)).await?;
+            let length = self
+                .packets
+                .async_io(Interest::READABLE, |socket| Ok(rustix::io::read(socket, &mut packet[..])?))
+                .await?;
             if let Some(message) = unwrap(&packet[..length]).and_then(Message::decode) {
                 return Ok(message);
             }

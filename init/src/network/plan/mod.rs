@@ -6,7 +6,7 @@
 mod ip;
 mod links;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

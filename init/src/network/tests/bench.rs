@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ashlar_formats::network::NetworkStatus;
+use ashlar_formats::network::{LinkState, NetworkStatus};
 use ashlar_formats::node_config::NodeConfig;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -87,6 +87,7 @@ impl Bench {
         symlink(&device, link.join("device")).unwrap();
         let site = self.site.0.id();
         run(&format!("ip link add eth{n} address 02:00:00:00:00:0{n} type veth peer port{n} netns {site}"));
+        self.at_site(&format!("sysctl net.ipv6.conf.port{n}.keep_addr_on_down=1"));
         self.at_site(&format!("ip address add 10.0.{n}.1/24 dev port{n}"));
         self.at_site(&format!("ip link set port{n} up"));
     }
@@ -110,6 +111,25 @@ impl Bench {
     /// What every dnsmasq has logged.
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn count(&self, text: &str) -> usize {
+        self.log().matches(text).count()
+    }
+
+    /// Takes the carrier from `ethN` until the machine has noticed.
+    pub async fn flap(&self, n: u8) {
+        let name = format!("eth{n}");
+        let is = |state| {
+            let name = &name;
+            move |status: &NetworkStatus| {
+                status.links.iter().any(|link| link.name == *name && link.state == state)
+            }
+        };
+        self.at_site(&format!("ip link set port{n} down"));
+        self.until("the carrier go", is(LinkState::NoCarrier)).await;
+        self.at_site(&format!("ip link set port{n} up"));
+        self.until("the carrier come", is(LinkState::Up)).await;
     }
 
     pub fn configure(&self, network: Value) {

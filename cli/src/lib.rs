@@ -7,4 +7,4 @@ mod guest;
 mod report;
 pub mod vm;
 
-pub use commands::main;
+pub use commands::{main, sign_node_config};

@@ -1,1 +1,70 @@
-//! Placeholder.
+//! Boots real images in QEMU, built by the real `ashlar`. Everything here panics on failure, with the console.
+//!
+//! ```no_run
+//! use ashlar_qemu_tests::{Image, Vm};
+//!
+//! let vm = Vm::new(&Image::standard());
+//! let mut guest = vm.boot();
+//! guest.ready();
+//! guest.sh("echo kept > /var/file");
+//! guest.power_off();
+//! assert_eq!(vm.boot_ready().sh("cat /var/file"), "kept");
+//! ```
+//!
+//! Guests reach no network: only forwarded loopback ports lead in.
+
+mod guest;
+mod image;
+mod vm;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+pub use ashlar::vm::{Boot, Forward, Network};
+pub use guest::Guest;
+pub use image::Image;
+pub use vm::{Bus, Drive, Vm};
+
+/// The longest that anything is waited for. It allows for emulation on a busy host.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// The folder of the profile that the tests were built in.
+fn profile_folder() -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    test.ancestors().nth(2).unwrap().into()
+}
+
+pub fn ashlar_path() -> PathBuf {
+    let path = profile_folder().join("ashlar");
+    assert!(path.exists(), "{} is not built; run `cargo build` first", path.display());
+    path
+}
+
+/// The built `ashlar`, with `home` for the VMs and keys that it remembers. The download cache is the user's.
+pub fn ashlar(home: &Path) -> Command {
+    let mut command = Command::new(ashlar_path());
+    command.env("XDG_STATE_HOME", home.join("state")).env("XDG_CONFIG_HOME", home.join("config"));
+    command.env("XDG_DATA_HOME", home.join("data")).env("RUST_BACKTRACE", "0").stdin(std::process::Stdio::null());
+    command
+}
+
+/// Runs a program that must succeed, and gives its stdout.
+pub fn succeed(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
+    assert!(status.success(), "{command:?}: {status}\n{stdout}\n{stderr}");
+    stdout.into()
+}
+
+/// Asks until there is an answer.
+pub fn eventually<T>(what: &str, mut answer: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(answer) = answer() {
+            return answer;
+        }
+        assert!(Instant::now() < deadline, "waited {PATIENCE:?} for {what}");
+        std::thread::sleep(Duration::from_millis(250));
+    }
+}

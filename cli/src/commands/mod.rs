@@ -7,7 +7,7 @@ mod netboot;
 mod node;
 mod project;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
@@ -49,6 +49,11 @@ enum Command {
     Netboot(netboot::Command),
     #[command(flatten)]
     Node(node::Command),
+}
+
+/// The plain TOML in `config`, signed with the owner's key of the project in `dir`.
+pub fn sign_node_config(dir: &Path, config: &Path) -> anyhow::Result<Vec<u8>> {
+    Ok(node::sign_config(&Context { dir: dir.into(), json: false }, config)?.to_bytes())
 }
 
 pub fn main() -> ExitCode {

@@ -1,8 +1,98 @@
-//! Commands: machines.
+//! `ashlar run` and `ashlar vm`.
+
+mod named;
+mod run;
+mod watch;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_formats::disk::{least_disk_size, slot_size};
+use ashlar_formats::image::API_PORT;
+use ashlar_formats::units::{ByteSize, GIB, MIB};
+
+use super::Context;
+use crate::vm::{Forward, Instance};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Boot a throw-away VM, and perhaps run a command in it
+    ///
+    /// The image is built first if it is stale. With a command, the exit code is the command's, or 124 on
+    /// time-out, or 125 if the VM failed.
+    #[command(after_help = "Examples:\n  ashlar run --port 8080\n  ashlar run --fast --share .:/work -- ls /work")]
+    Run(run::Options),
+    /// Manage VMs that keep their disk and TPM
+    #[command(subcommand, after_help = "Example:\n  ashlar vm start dev && ashlar node status --node dev")]
+    Vm(named::Command),
+}
 
-pub fn run(_context: &super::Context, command: Command) -> anyhow::Result<std::process::ExitCode> {
-    match command {}
+pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run(options) => Ok(run::run(context, &options)),
+        Command::Vm(command) => named::run(context, command),
+    }
+}
+
+/// What both kinds of VM can be told.
+#[derive(clap::Args)]
+pub struct Hardware {
+    /// Virtual CPUs [default: 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
+    cpus: Option<u32>,
+    /// Memory, such as 512MiB or 4GiB; a bare number is MiB [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    memory: Option<ByteSize>,
+    /// The size of the system disk, which takes only what is written [default: 16GiB more than the least]
+    #[arg(long, value_name = "SIZE")]
+    disk_size: Option<ByteSize>,
+    /// Offer a TCP port of the guest on 127.0.0.1: at the same number if that is free, or at HOST (0 is any)
+    #[arg(long = "port", value_name = "[HOST:]GUEST")]
+    ports: Vec<Forward>,
+    /// Let the guest reach no network; forwarded ports still work
+    #[arg(long)]
+    offline: bool,
+    /// Give the VM no TPM
+    #[arg(long)]
+    no_tpm: bool,
+    /// A node config to sign and give to the node
+    #[arg(long, value_name = "FILE")]
+    node_config: Option<PathBuf>,
+    /// Pass a word on to QEMU
+    #[arg(long = "qemu-arg", value_name = "WORD", allow_hyphen_values = true)]
+    qemu_arguments: Vec<String>,
+}
+
+fn memory(text: &str) -> Result<ByteSize> {
+    let size = text.trim().parse::<u32>().map_or_else(|_| text.parse(), |mib| Ok(ByteSize(u64::from(mib) * MIB)))?;
+    ensure!(size.0 >= 128 * MIB, "a node needs at least 128MiB");
+    Ok(size)
+}
+
+/// In a VM's folder.
+const NODE_CONFIG: &str = "node-config.json";
+
+impl Hardware {
+    fn disk_size(&self, image: &Path, configured_slot_size: Option<u64>) -> Result<u64> {
+        let mut file = std::fs::File::open(image)?;
+        let table = ashlar_formats::disk::Table::read(&mut file, crate::vm::disk::sector_size(image)?)?;
+        let root = table.partition(ashlar_formats::disk::SLOT_A_NUMBER).context("the image has no root")?;
+        let least = least_disk_size(slot_size(configured_slot_size, root.size));
+        let size = self.disk_size.map_or(least + 16 * GIB, |size| size.0.next_multiple_of(MIB));
+        ensure!(size >= least, "this image needs a disk of {}MiB; give a larger --disk-size", least.div_ceil(MIB));
+        Ok(size)
+    }
+
+    fn signed_config(&self, project: &Path) -> Result<Option<Vec<u8>>> {
+        self.node_config.as_ref().map(|path| super::sign_node_config(project, path)).transpose()
+    }
+}
+
+/// Forwards `ports` and the API's, and gives a line about each.
+fn forward(instance: &Instance, ports: &[Forward]) -> Result<Vec<String>> {
+    let api = ports.iter().all(|port| port.guest != API_PORT).then_some(Forward { host: Some(0), guest: API_PORT });
+    ports.iter().copied().chain(api).try_for_each(|port| instance.forward(port))?;
+    let describe = |(guest, host)| if guest == API_PORT { format!("the API is at {host}") } else { format!("port {guest} is at {host}") };
+    Ok(instance.forwards()?.into_iter().map(describe).collect())
 }

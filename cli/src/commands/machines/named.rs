@@ -1,0 +1,225 @@
+//! `ashlar vm`: VMs that keep their disk and TPM, and run on when the command has returned.
+
+use std::io::{IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ashlar_formats::image::API_PORT;
+use ashlar_formats::units::Span;
+use ashlar_image_builder::contents::Format;
+use serde_json::json;
+
+use super::watch::{BOOT_LIMIT, Happening, Signals, Watch, ended_early, show_end_of_console};
+use super::{Context, Hardware, NODE_CONFIG};
+use crate::commands::project::build_if_stale;
+use crate::vm::console::{self, Event};
+use crate::vm::host::Accelerator;
+use crate::vm::store::{self, Record, Stored};
+use crate::vm::{Disk, Instance, Lifetime, Machine, Network, disk, variables};
+
+const DISK: &str = "disk.raw";
+/// Longer than a node takes to give up on its services.
+const STOP_LIMIT: Duration = Duration::from_secs(160);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a VM, making it from the project's image if it is new, and return once it is ready
+    ///
+    /// A VM keeps the image that it was made from, and remembers its options.
+    Start {
+        name: String,
+        #[command(flatten)]
+        hardware: Hardware,
+        /// How long to wait for it [default: 600]
+        #[arg(long, value_name = "SECS")]
+        timeout: Option<Span>,
+    },
+    /// Press a VM's power button, and wait for it to shut down
+    Stop { name: String },
+    /// Cut a VM's power
+    Kill { name: String },
+    /// Print a VM's console since it was last started; on a terminal, go on until Ctrl-C
+    Console {
+        name: String,
+        /// Go on even when not on a terminal
+        #[arg(long, short)]
+        follow: bool,
+    },
+    /// Delete a VM with its disk and TPM, cutting its power if it is running
+    Rm { name: String },
+    /// List the VMs
+    List,
+}
+
+pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Start { name, hardware, timeout } => {
+            return start(context, &Stored::named(&name)?, &hardware, timeout.map_or(BOOT_LIMIT, |span| span.0));
+        }
+        Command::Stop { name } => stop(&Stored::existing(&name)?)?,
+        Command::Kill { name } => Instance::at(&Stored::existing(&name)?.folder).kill()?,
+        Command::Console { name, follow } => show_console(&Stored::existing(&name)?, follow || std::io::stdout().is_terminal())?,
+        Command::Rm { name } => {
+            let vm = Stored::existing(&name)?;
+            let _alone = vm.lock()?;
+            Instance::at(&vm.folder).kill()?;
+            vm.remove()?;
+        }
+        Command::List => list(context)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn create(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Record> {
+    let built = build_if_stale(context, &[Format::Disk], false)?;
+    let image = built.path(Format::Disk);
+    vm.empty()?;
+    disk::copy(&image, &vm.folder.join(DISK), hardware.disk_size(&image, built.slot_size)?)?;
+    variables::create(&vm.folder, Some(&context.dir))?;
+    let Machine { cpus, memory, .. } = Machine::default();
+    Ok(Record {
+        format: store::FORMAT,
+        project: context.dir.canonicalize()?,
+        sector_size: disk::sector_size(&image)?,
+        cpus,
+        memory,
+        tpm: !hardware.no_tpm,
+        offline: false,
+        ports: Vec::new(),
+    })
+}
+
+fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Instance> {
+    let mut record = match vm.record()? {
+        Some(record) => {
+            let same = hardware.disk_size.is_none() && !(hardware.no_tpm && record.tpm);
+            ensure!(same, "--disk-size and --no-tpm are for a new VM; leave them out, or `ashlar vm rm {}`", vm.name);
+            record
+        }
+        None => create(context, vm, hardware)?,
+    };
+    record.cpus = hardware.cpus.unwrap_or(record.cpus);
+    record.memory = hardware.memory.unwrap_or(record.memory);
+    record.offline |= hardware.offline;
+    if !hardware.ports.is_empty() {
+        record.ports.clone_from(&hardware.ports);
+    }
+    if let Some(config) = hardware.signed_config(&record.project)? {
+        vm.write(NODE_CONFIG, &config)?;
+    }
+    vm.save(&record)?;
+
+    let (path, sector_size) = (vm.folder.join(DISK), record.sector_size);
+    let machine = Machine {
+        cpus: record.cpus,
+        memory: record.memory,
+        tpm: record.tpm,
+        disks: vec![Disk { path, format: "raw", serial: "system".into(), sector_size, read_only: false, throw_away: false }],
+        network: if record.offline { Network::Offline } else { Network::Open },
+        node_config: Some(vm.folder.join(NODE_CONFIG)).filter(|config| config.exists()),
+        extra_arguments: hardware.qemu_arguments.clone(),
+        ..Machine::default()
+    };
+    let mut instance = Instance::start(&machine, &vm.folder, Lifetime::Free)?;
+    eprintln!("Booting {} under {}", vm.name, Accelerator::of_this_host());
+    let ports = super::forward(&instance, &record.ports).inspect_err(|_| drop(instance.kill()))?;
+    ports.iter().for_each(|line| eprintln!("  {line}"));
+    Ok(instance)
+}
+
+fn start(context: &Context, vm: &Stored, hardware: &Hardware, limit: Duration) -> Result<ExitCode> {
+    let mut instance = Instance::at(&vm.folder);
+    if instance.is_running() {
+        eprintln!("{} is running already, with the options that it was started with", vm.name);
+    } else {
+        let _alone = vm.lock()?;
+        instance = power_on(context, vm, hardware)?;
+    }
+    let mut watch = Watch::new(&vm.folder, Signals::catch()?, Some(limit))?;
+    let (mut ready, mut failure, mut has_key) = (None, None, false);
+    let left_running = format!("it is left running: see `ashlar vm console {0}` and `ashlar node status --node {0}`", vm.name);
+    let error = loop {
+        match watch.next(&mut instance)? {
+            Happening::Line(line) => match console::event(&line) {
+                Some(Event::Ready) => (ready, failure) = (Some(line), None),
+                Some(Event::Failed(cause) | Event::Refused(cause)) => {
+                    (ready, failure) = (None, Some(cause.to_owned()));
+                    // A failed node shows its key a moment later, and the operator needs that to ask it why.
+                    watch.shorten(Duration::from_secs(15));
+                }
+                Some(Event::Key(_)) => has_key = true,
+                None => {}
+            },
+            Happening::Quiet if has_key && ready.is_some() => {
+                let report = if context.json { describe(vm)?.to_string() } else { ready.unwrap_or_default() };
+                println!("{report}");
+                return Ok(ExitCode::SUCCESS);
+            }
+            Happening::Quiet if !has_key || failure.is_none() => {}
+            Happening::Quiet | Happening::TimedOut => match failure {
+                Some(cause) => break anyhow::anyhow!("the node failed: {cause}; {left_running}"),
+                None => break anyhow::anyhow!("the node was not ready within {limit:?}; {left_running}"),
+            },
+            Happening::Ended => break ended_early(&instance),
+            Happening::Interrupted(code) => {
+                eprintln!("{} goes on booting", vm.name);
+                return Ok(code.into());
+            }
+        }
+    };
+    show_end_of_console(&vm.folder);
+    Err(error)
+}
+
+fn stop(vm: &Stored) -> Result<()> {
+    let mut instance = Instance::at(&vm.folder);
+    // Pressed again and again, because a node that is still booting does not hear it.
+    for _ in 0..STOP_LIMIT.as_secs() / 5 {
+        if !instance.is_running() || (instance.press_power_button().is_ok() && instance.wait_until_ended(Duration::from_secs(5))) {
+            return instance.kill();
+        }
+    }
+    bail!("{0} did not shut down within {STOP_LIMIT:?}; `ashlar vm kill {0}` cuts its power", vm.name)
+}
+
+fn show_console(vm: &Stored, follow: bool) -> Result<()> {
+    let (mut instance, mut watch) = (Instance::at(&vm.folder), Watch::new(&vm.folder, Signals::catch()?, None)?);
+    loop {
+        match watch.next(&mut instance)? {
+            Happening::Line(line) if writeln!(std::io::stdout(), "{line}").is_ok() => {}
+            Happening::Quiet if follow => {}
+            _ => return Ok(()),
+        }
+    }
+}
+
+fn describe(vm: &Stored) -> Result<serde_json::Value> {
+    let record = vm.record()?.context("the VM has gone")?;
+    let mut instance = Instance::at(&vm.folder);
+    let running = instance.is_running();
+    let ports = if running { instance.forwards().unwrap_or_default() } else { Default::default() };
+    Ok(json!({
+        "name": vm.name,
+        "state": if running { "running" } else { "stopped" },
+        "api": ports.get(&API_PORT),
+        "ports": ports,
+        "project": record.project,
+        "disk": vm.folder.join(DISK),
+    }))
+}
+
+fn list(context: &Context) -> Result<()> {
+    let vms = store::list()?.iter().map(describe).collect::<Result<Vec<_>>>()?;
+    if context.json {
+        println!("{}", serde_json::to_string_pretty(&vms)?);
+        return Ok(());
+    }
+    let width = vms.iter().filter_map(|vm| vm["name"].as_str()).map(str::len).fold(4, usize::max);
+    println!("{:width$}  {:7}  {:15}  PROJECT", "NAME", "STATE", "API");
+    for vm in &vms {
+        let [name, state, api, project] = ["name", "state", "api", "project"].map(|key| vm[key].as_str().unwrap_or("-"));
+        println!("{name:width$}  {state:7}  {api:15}  {}", ashlar_formats::text::printable(project));
+    }
+    Ok(())
+}

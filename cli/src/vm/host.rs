@@ -1,0 +1,91 @@
+//! What the host has for running VMs.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use anyhow::{Context, Result};
+
+pub const QEMU: &str = "qemu-system-x86_64";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accelerator {
+    Kvm,
+    /// With the reason.
+    Emulation(&'static str),
+}
+
+impl Accelerator {
+    pub fn of_this_host() -> Self {
+        let opens = File::options().read(true).write(true).open("/dev/kvm").is_ok();
+        Self::choose(opens, &fs::read_to_string("/proc/cpuinfo").unwrap_or_default())
+    }
+
+    /// Some virtual hosts have a /dev/kvm that opens and then hangs every guest. Their CPU shows no flag.
+    fn choose(kvm_opens: bool, cpuinfo: &str) -> Self {
+        let mut flags = cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
+        match (flags.any(|flag| flag == "vmx" || flag == "svm"), kvm_opens) {
+            (true, true) => Self::Kvm,
+            (true, false) => Self::Emulation("/dev/kvm cannot be opened; joining the kvm group may help"),
+            (false, _) => Self::Emulation("this CPU offers no virtualisation"),
+        }
+    }
+}
+
+impl fmt::Display for Accelerator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kvm => f.write_str("KVM"),
+            Self::Emulation(reason) => write!(f, "software emulation ({reason})"),
+        }
+    }
+}
+
+/// An OVMF that can do Secure Boot, and its empty variable store.
+pub struct Firmware {
+    pub code: PathBuf,
+    pub variables: PathBuf,
+}
+
+impl Firmware {
+    pub fn find() -> Result<Self> {
+        if let (Some(code), Some(variables)) = (env::var_os("ASHLAR_OVMF_CODE"), env::var_os("ASHLAR_OVMF_VARS")) {
+            return Ok(Self { code: std::path::absolute(code)?, variables: variables.into() });
+        }
+        // Debian and Ubuntu, Fedora, Arch.
+        let places = [
+            ("OVMF/OVMF_CODE_4M.secboot.fd", "OVMF/OVMF_VARS_4M.fd"),
+            ("edk2/ovmf/OVMF_CODE.secboot.fd", "edk2/ovmf/OVMF_VARS.fd"),
+            ("edk2/x64/OVMF_CODE.secboot.4m.fd", "edk2/x64/OVMF_VARS.4m.fd"),
+        ];
+        let share = Path::new("/usr/share");
+        let mut pairs = places.iter().map(|(code, variables)| Self { code: share.join(code), variables: share.join(variables) });
+        pairs.find(|found| found.code.exists() && found.variables.exists()).context(
+            "no OVMF firmware with Secure Boot was found; install the ovmf package, or set ASHLAR_OVMF_CODE and ASHLAR_OVMF_VARS",
+        )
+    }
+}
+
+/// Ashlar's folder under one of the XDG base folders.
+pub(crate) fn xdg_folder(variable: &str, under_home: &str) -> Result<PathBuf> {
+    let base = env::var_os(variable).map(PathBuf::from).filter(|base| base.is_absolute());
+    let base = base.or_else(|| Some(env::home_dir()?.join(under_home)));
+    Ok(base.with_context(|| format!("there is no home folder; set {variable}"))?.join("ashlar"))
+}
+
+pub(crate) fn cannot_start(program: &str) -> String {
+    format!("cannot start {program}; `ashlar doctor` says how to install it")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kvm_takes_both_the_device_and_the_flag() {
+        assert_eq!(Accelerator::choose(true, "flags\t: fpu vmx sse"), Accelerator::Kvm);
+        assert_eq!(Accelerator::choose(true, "flags\t: fpu svm"), Accelerator::Kvm);
+        assert_ne!(Accelerator::choose(false, "flags\t: fpu vmx"), Accelerator::Kvm);
+        assert_ne!(Accelerator::choose(true, "flags\t: fpu svm_lock\nmodel name: vmx"), Accelerator::Kvm);
+    }
+}

@@ -1,0 +1,37 @@
+# Each target installs what it needs first.
+
+export PATH := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ashlar-tools/bin:$(PATH):/usr/sbin:/sbin
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+# Someone at a terminal gets a node that runs until Ctrl-C. A script gets one that is checked and stopped.
+.PHONY: run
+run:
+	scripts/setup run
+	cargo build --locked --package ashlar
+	scripts/run-example $(TARGET)/debug/ashlar
+
+.PHONY: test
+test: test-build
+	cargo nextest run --locked --workspace
+
+.PHONY: test-long
+test-long: test-build
+	cargo nextest run --locked --workspace --profile long
+
+.PHONY: test-build
+test-build:
+	scripts/setup test
+	cargo build --locked --workspace --all-targets
+
+.PHONY: lint
+lint:
+	scripts/setup test
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	shellcheck .ci/run scripts/*
+
+.PHONY: bench
+bench:
+	scripts/setup bench
+	cargo build --locked --release --package ashlar
+	scripts/bench $(TARGET)/release/ashlar

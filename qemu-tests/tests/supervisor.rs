@@ -1,0 +1,149 @@
+//! What init does with services that behave, and with those that do not.
+
+use ashlar_formats::status::{Exit, ServiceState};
+use ashlar_qemu_tests::{Guest, Image, Vm, eventually, succeed};
+
+const ROLES: &str = r#"
+[roles.stack.services.migrate]
+command = ["/usr/bin/sh", "-c", "sleep 1; touch /tmp/migrated"]
+restart = "on-failure"
+
+[roles.stack.services.db]
+command = ["/usr/bin/sh", "-c", "test -e /tmp/migrated || exit 9; trap exit TERM; sleep 1; touch up; while sleep 0.2; do :; done"]
+after = ["migrate"]
+health = { exec = ["/usr/bin/test", "-e", "up"], interval = "500ms" }
+
+[roles.stack.services.web]
+command = ["/usr/bin/sh", "-c", 'echo "$GREETING" > index.html; echo started > /dev/stdout; exec httpd -f -p 80']
+after = ["db"]
+env = { GREETING = "a $b; 'c'" }
+capabilities = ["net_bind_service"]
+health = { http = "http://127.0.0.1/" }
+memory = "32MiB"
+cpu = 0.5
+
+[roles.stack.services.echo]
+command = ["/usr/bin/nc", "-ll", "-p", "7000", "-e", "cat"]
+health = { tcp = 7000 }
+
+[roles.chaos.services.crash]
+command = ["/usr/bin/sh", "-c", "echo first; echo 'no config' >&2; exit 3"]
+
+[roles.chaos.services.flood]
+command = ["/usr/bin/yes", "flood"]
+
+[roles.chaos.services.hog]
+command = ["/usr/bin/sh", "-c", "until test -e /tmp/eat; do sleep 1; done; rm /tmp/eat; exec dd if=/dev/zero of=/dev/null bs=400M count=1"]
+privileged = true
+
+[roles.chaos.services.small]
+command = ["/usr/bin/dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1"]
+memory = "16MiB"
+restart = "never"
+
+[roles.stubborn.services.deaf]
+command = ["/usr/bin/sh", "-c", "trap '' TERM; while :; do date >> file; sleep 0.2; done"]
+stop_timeout = "2s"
+"#;
+const EXIT_CODES: [i32; 6] = [1, 2, 42, 127, 128, 255];
+
+fn vm(roles: &str) -> Vm {
+    let exiting = EXIT_CODES.map(|code| {
+        // Each ends at another moment of the orphans' coming.
+        let script = format!("until test -e /tmp/go{code}; do sleep 1; done; exit {code}");
+        format!("[roles.codes.services.exit{code}]\ncommand = ['/usr/bin/sh', '-c', '{script}']\nrestart = 'never'\n")
+    });
+    let mut vm = Vm::new(&Image::with("services", &format!("{ROLES}{}", exiting.concat())));
+    vm.skip_firmware();
+    vm.give_config(&format!("roles = ['probe', {roles}]"));
+    vm
+}
+
+fn pid(guest: &Guest, service: &str) -> Option<u32> {
+    guest.status().services[service].pid
+}
+
+#[test]
+fn services_start_in_order_confined_and_stop_in_reverse() {
+    let vm = vm("'stack'");
+    let mut guest = vm.boot_ready();
+    let status = guest.status();
+    assert_eq!(status.services["migrate"].state, ServiceState::Finished);
+    assert!(status.services.values().all(|service| service.restarts == 0), "{status:?}");
+    assert!(guest.console().contains("[web] started"));
+
+    let web = pid(&guest, "web").unwrap();
+    assert_eq!(guest.sh("wget -qO- http://127.0.0.1/"), "a $b; 'c'");
+    assert_eq!(guest.sh(&format!("cat /proc/{web}/cgroup")), "0::/services/web");
+    assert_eq!(guest.sh("cd /sys/fs/cgroup/services/web; cat memory.max cpu.max"), "33554432\n50000 100000");
+    assert_eq!(guest.sh(&format!("stat -c %U /proc/{web}; awk '/CapEff/ {{print $2}}' /proc/{web}/status")), "web\n0000000000000400");
+    assert_eq!(guest.sh(&format!("grep CapEff /proc/{}/status", pid(&guest, "echo").unwrap())), "CapEff:\t0000000000000000");
+    assert_eq!(guest.sh("cd /var/lib/services; stat -c '%U %a' db web"), "db 700\nweb 700");
+
+    // A service that stays unhealthy is restarted, and nothing else is.
+    guest.sh("rm /var/lib/services/db/up");
+    guest.expect("service db failed its health check");
+    guest.ready();
+    assert_eq!((guest.status().services["db"].restarts, pid(&guest, "web")), (1, Some(web)));
+
+    guest.qemu.press_power_button().unwrap();
+    for line in ["service web stopped", "service db stopped", "ashlar: powering off"] {
+        guest.expect(line);
+    }
+    guest.wait_until_off();
+}
+
+#[test]
+fn ten_thousand_orphans_leave_no_zombie_and_lose_no_exit_code() {
+    let mut vm = vm("'codes'");
+    vm.machine.cpus = 2;
+    let mut guest = vm.boot();
+    // A hundred parents each leave a hundred children, which wait for the pipe to close and then end together.
+    let orphans = "(for child in $(seq 100); do read x <&3 & done) 3<&0";
+    let go: String = EXIT_CODES.iter().zip(1..).map(|(code, n)| format!("{}) touch /tmp/go{code};;", n * 14)).collect();
+    let round = format!("mkfifo /tmp/f; exec 4<>/tmp/f; {orphans} </tmp/f 4>&-; exec 4>&-; rm /tmp/f");
+    guest.sh(&format!("for round in $(seq 100); do case $round in {go} esac; {round}; done"));
+    assert!(guest.sh("awk '/^processes/ {print $2}' /proc/stat").parse::<u32>().unwrap() > 10_000);
+    for code in EXIT_CODES {
+        let exit = eventually("an exit", || guest.status().services[&format!("exit{code}")].last_exit);
+        assert_eq!(exit, Exit::Code(code));
+    }
+    assert_eq!(guest.sh("cat /proc/[0-9]*/stat 2>/dev/null | awk '$3 == \"Z\" && $4 == 1' | wc -l"), "0");
+}
+
+#[test]
+fn a_service_that_crashes_floods_or_hoards_harms_only_itself() {
+    let mut vm = vm("'stack', 'chaos'");
+    vm.machine.memory = "256MiB".parse().unwrap();
+    let mut guest = vm.boot();
+    eventually("the crashes to be reported", || guest.console().contains("failed: service crash").then_some(()));
+    let console = guest.console();
+    assert!(console.contains("ashlar: failed: service crash exited with code 3; its last line was: no config"));
+    let pauses: Vec<_> = console.lines().filter_map(|line| line.split_once("service crash exited with code 3; starting it again in ")).collect();
+    assert_eq!(pauses.iter().map(|(_, pause)| *pause).take(5).collect::<Vec<_>>(), ["250ms", "500ms", "1s", "2s", "4s"]);
+
+    let before = eventually("the web service", || Some(guest.status()).filter(|status| status.services["web"].state.is_healthy()));
+    assert_eq!(before.services["crash"].last_output, ["first", "no config"]);
+    assert_eq!(before.services["small"].detail.as_deref(), Some("ran out of memory"));
+    assert!(!before.ready);
+
+    guest.sh("touch /tmp/eat");
+    eventually("the hog's end", || guest.console().contains("service hog ran out of memory").then_some(()));
+    let after = guest.status();
+    for service in ["web", "echo", "flood", "probe", "role-manager"] {
+        assert_eq!(after.services[service].pid, before.services[service].pid, "{service}");
+    }
+    assert!(succeed(&mut guest.node(&["logs", "web"])).contains("started"));
+    assert!(guest.sh("du -sk /var/log/ashlar | cut -f1").parse::<u32>().unwrap() < 5 << 10);
+}
+
+#[test]
+fn a_reboot_outlasts_a_deaf_service_and_a_hung_mount() {
+    let vm = vm("'stubborn'");
+    let mut guest = vm.boot_ready();
+    // Every write to a frozen file system hangs in the kernel, where not even SIGKILL ends it.
+    guest.sh("fsfreeze --freeze /var; sleep 1; reboot");
+    guest.expect("service deaf did not stop within 2s");
+    guest.expect("ashlar: rebooting");
+    guest.ready();
+}

@@ -41,9 +41,28 @@ pub fn ashlar_path() -> PathBuf {
     path
 }
 
+/// The code blocks of a page in docs/ that are marked as `language`.
+pub fn guide(page: &str, language: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
+    let blocks = text.split("```").skip(1).step_by(2);
+    blocks.filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned())).collect()
+}
+
+/// A shell that runs `script` in `home`, stops at the first failure, and finds the built `ashlar` by name.
+pub fn shell(home: &Path, script: &str) -> Command {
+    let path = format!("{}:{}", ashlar_path().parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let mut command = at_home(Command::new("bash"), home);
+    command.args(["-euxo", "pipefail", "-c", script]).current_dir(home).env("PATH", path);
+    command
+}
+
 /// The built `ashlar`, with `home` for the VMs and keys that it remembers. The download cache is the user's.
 pub fn ashlar(home: &Path) -> Command {
-    let mut command = Command::new(ashlar_path());
+    at_home(Command::new(ashlar_path()), home)
+}
+
+fn at_home(mut command: Command, home: &Path) -> Command {
+    command.env("ASHLAR_VM_OFFLINE", "1");
     command.env("XDG_STATE_HOME", home.join("state")).env("XDG_CONFIG_HOME", home.join("config"));
     command.env("XDG_DATA_HOME", home.join("data")).env("RUST_BACKTRACE", "0").stdin(std::process::Stdio::null());
     command

@@ -51,7 +51,7 @@ pub struct Hardware {
     #[arg(long = "port", value_name = "[HOST:]GUEST")]
     ports: Vec<Forward>,
     /// Let the guest reach no network; forwarded ports still work
-    #[arg(long)]
+    #[arg(long, env = "ASHLAR_VM_OFFLINE", value_parser = clap::builder::FalseyValueParser::new())]
     offline: bool,
     /// Give the VM no TPM
     #[arg(long)]

@@ -98,6 +98,11 @@ pub fn say_now(line: &str) {
     terminals.iter_mut().for_each(|terminal| write(terminal, line.as_bytes()));
 }
 
+/// Puts the plain log in front of the status page, for when nothing is left to draw that.
+pub fn show_log() {
+    let _ = fs::write("/dev/tty1", "\x1b[12;1]");
+}
+
 /// Blocks until what was said has left the machine. A stalled terminal can make that for ever.
 pub fn drain() {
     while QUEUED.load(Ordering::Relaxed) > 0 {

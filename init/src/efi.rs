@@ -30,6 +30,12 @@ pub fn read(vendor: Uuid, name: &str) -> Result<Option<Vec<u8>>> {
     }
 }
 
+pub fn names(vendor: Uuid) -> Result<Vec<String>> {
+    let suffix = format!("-{vendor}");
+    let files = fs::read_dir(FOLDER).context("cannot list the firmware's variables")?.collect::<Result<Vec<_>, _>>()?;
+    Ok(files.iter().filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(&suffix)?.into())).collect())
+}
+
 /// A value that is UTF-16 text.
 pub fn read_text(vendor: Uuid, name: &str) -> Result<Option<String>> {
     Ok(read(vendor, name)?.map(|bytes| {
@@ -39,11 +45,15 @@ pub fn read_text(vendor: Uuid, name: &str) -> Result<Option<String>> {
 }
 
 pub fn write(vendor: Uuid, name: &str, value: &[u8]) -> Result<()> {
+    write_with(vendor, name, PERSISTENT, value)
+}
+
+pub fn write_with(vendor: Uuid, name: &str, attributes: u32, value: &[u8]) -> Result<()> {
     let path = path(vendor, name);
     unprotect(&path);
     let file = File::options().write(true).create(true).truncate(false).open(&path);
     // The kernel wants the attributes and the value in one write.
-    file.and_then(|mut file| file.write_all(&[&PERSISTENT.to_le_bytes(), value].concat()))
+    file.and_then(|mut file| file.write_all(&[&attributes.to_le_bytes(), value].concat()))
         .with_context(|| format!("cannot write the firmware variable {name}"))
 }
 

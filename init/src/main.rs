@@ -80,6 +80,7 @@ fn run() -> Result<Power> {
         match duty::contained(boot::run()).await {
             Ok(power) => power,
             Err(error) => {
+                console::show_log();
                 console::say(&format!("{FAILED}{error:#}"));
                 log::info!("restarting in {FATAL_PAUSE:?}");
                 tokio::time::sleep(FATAL_PAUSE).await;

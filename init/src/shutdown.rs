@@ -35,6 +35,7 @@ pub async fn run(supervisor: &Arc<Supervisor>, power: Power) {
     let stopping = supervisor.clone();
     step("stopping services", SERVICES_LIMIT, async move { stopping.stop_services().await }).await;
     supervisor.stop_all();
+    console::show_log();
     step("ending the remaining processes", STEP_LIMIT, end_processes()).await;
     if node.status.borrow().storage.state == ashlar_formats::storage::VolumeState::Mounted {
         let (_, saved) =

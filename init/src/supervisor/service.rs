@@ -53,6 +53,9 @@ fn obstacle(name: &str, spec: &ServiceSpec, status: &Status) -> Option<String> {
     if name != ROLE_MANAGER && status.storage.state != VolumeState::Mounted {
         return Some("waiting for storage".into());
     }
+    if name != ROLE_MANAGER && !status.clock.restored {
+        return Some("waiting for the saved time to be read".into());
+    }
     let is_healthy =
         |other: &String| status.services.get(other).is_some_and(|other| other.state.is_healthy());
     spec.after.iter().find(|other| !is_healthy(other)).map(|other| format!("waiting for {other}"))
@@ -217,7 +220,7 @@ mod tests {
         let mut status = Status::default();
         assert_eq!(obstacle(ROLE_MANAGER, &ServiceSpec::default(), &status), None);
         assert_eq!(obstacle("app", &spec, &status).unwrap(), "waiting for storage");
-        status.storage.state = VolumeState::Mounted;
+        (status.storage.state, status.clock.restored) = (VolumeState::Mounted, true);
         for (state, waits) in
             [(ServiceState::Starting, true), (ServiceState::Failed, true), (ServiceState::Finished, false)]
         {

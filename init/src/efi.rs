@@ -32,8 +32,13 @@ pub fn read(vendor: Uuid, name: &str) -> Result<Option<Vec<u8>>> {
 
 pub fn names(vendor: Uuid) -> Result<Vec<String>> {
     let suffix = format!("-{vendor}");
-    let files = fs::read_dir(FOLDER).context("cannot list the firmware's variables")?.collect::<Result<Vec<_>, _>>()?;
-    Ok(files.iter().filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(&suffix)?.into())).collect())
+    let files = fs::read_dir(FOLDER)
+        .context("cannot list the firmware's variables")?
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(files
+        .iter()
+        .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(&suffix)?.into()))
+        .collect())
 }
 
 /// A value that is UTF-16 text.

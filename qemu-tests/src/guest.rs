@@ -51,7 +51,8 @@ impl<'a> Guest<'a> {
             if wanted(&line) {
                 return line;
             }
-            let failed = matches!(console::event(&line), Some(Event::Failed(_))) || line.contains("fault in init");
+            let failed =
+                matches!(console::event(&line), Some(Event::Failed(_))) || line.contains("fault in init");
             assert!(!failed, "while waiting for {what}: {line}");
         }
     }
@@ -68,7 +69,9 @@ impl<'a> Guest<'a> {
 
     /// Reads on to the next failure, and gives its line.
     pub fn failed(&mut self) -> String {
-        let line = self.expect_line("a failure", |line| matches!(console::event(line), Some(Event::Failed(_) | Event::Ready)));
+        let line = self.expect_line("a failure", |line| {
+            matches!(console::event(line), Some(Event::Failed(_) | Event::Ready))
+        });
         assert_ne!(console::event(&line), Some(Event::Ready), "the node became ready where it should fail");
         line
     }
@@ -103,12 +106,16 @@ impl<'a> Guest<'a> {
             write!(self.probe, "{command}\necho {mark}$?\n").unwrap();
             let asked = Instant::now();
             while repeat_after.is_none_or(|pause| asked.elapsed() < pause) {
-                assert!(self.qemu.is_running() && Instant::now() < deadline, "the guest's shell did not answer: {command}");
+                assert!(
+                    self.qemu.is_running() && Instant::now() < deadline,
+                    "the guest's shell did not answer: {command}"
+                );
                 let mut buffer = [0; 16384];
                 let length = self.probe.read(&mut buffer).unwrap_or(0);
                 heard.extend(&buffer[..length]);
                 let text = String::from_utf8_lossy(&heard);
-                if let Some((output, code)) = text.split_once(&mark).filter(|(_, code)| code.ends_with('\n')) {
+                if let Some((output, code)) = text.split_once(&mark).filter(|(_, code)| code.ends_with('\n'))
+                {
                     return (code.trim().parse().unwrap(), output.trim().into());
                 }
             }
@@ -154,7 +161,11 @@ impl<'a> Guest<'a> {
 impl Drop for Guest<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("--- console ---\n{}\n{}", console::last_lines(self.vm.folder.path(), 80), self.qemu.host_log());
+            eprintln!(
+                "--- console ---\n{}\n{}",
+                console::last_lines(self.vm.folder.path(), 80),
+                self.qemu.host_log()
+            );
         }
     }
 }

@@ -43,7 +43,8 @@ pub fn ashlar_path() -> PathBuf {
 
 /// The code blocks of a page in docs/ that are marked as `language`.
 pub fn guide(page: &str, language: &str) -> Vec<String> {
-    let text = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
+    let text =
+        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(page)).unwrap();
     let blocks = text.split("```").skip(1).step_by(2);
     blocks.filter_map(|block| Some(block.strip_prefix(language)?.strip_prefix('\n')?.to_owned())).collect()
 }
@@ -64,13 +65,17 @@ pub fn ashlar(home: &Path) -> Command {
 fn at_home(mut command: Command, home: &Path) -> Command {
     command.env("ASHLAR_VM_OFFLINE", "1");
     command.env("XDG_STATE_HOME", home.join("state")).env("XDG_CONFIG_HOME", home.join("config"));
-    command.env("XDG_DATA_HOME", home.join("data")).env("RUST_BACKTRACE", "0").stdin(std::process::Stdio::null());
+    command
+        .env("XDG_DATA_HOME", home.join("data"))
+        .env("RUST_BACKTRACE", "0")
+        .stdin(std::process::Stdio::null());
     command
 }
 
 /// Runs a program that must succeed, and gives its stdout.
 pub fn succeed(command: &mut Command) -> String {
-    let Output { status, stdout, stderr } = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let Output { status, stdout, stderr } =
+        command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let (stdout, stderr) = (String::from_utf8_lossy(&stdout), String::from_utf8_lossy(&stderr));
     assert!(status.success(), "{command:?}: {status}\n{stdout}\n{stderr}");
     stdout.into()

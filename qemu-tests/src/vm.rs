@@ -38,7 +38,8 @@ impl Drive {
     /// Each has a controller of its own, in the order of the list.
     fn arguments(&self, n: usize) -> Vec<String> {
         let Self { sector_size, serial, .. } = self;
-        let access = if self.bus == Bus::Cd { "media=cdrom,readonly=on" } else { "cache=unsafe,discard=unmap" };
+        let access =
+            if self.bus == Bus::Cd { "media=cdrom,readonly=on" } else { "cache=unsafe,discard=unmap" };
         let drive = format!("if=none,id=drive{n},format=raw,{access},file={}", quoted(&self.path).unwrap());
         let boot = self.boot_order.map(|order| format!(",bootindex={order}")).unwrap_or_default();
         let disk = format!("id=disk{n},drive=drive{n},serial={serial}{boot}");
@@ -47,10 +48,15 @@ impl Drive {
             Bus::Virtio => vec![format!("virtio-blk-pci,{disk},{sectors}")],
             Bus::Nvme => vec![format!("nvme,{disk},{sectors}")],
             Bus::Ahci => vec![format!("ich9-ahci,id=bus{n}"), format!("ide-hd,bus=bus{n}.0,{disk}")],
-            Bus::Usb => vec![format!("qemu-xhci,id=bus{n}"), format!("usb-storage,bus=bus{n}.0,removable=on,{disk}")],
+            Bus::Usb => {
+                vec![format!("qemu-xhci,id=bus{n}"), format!("usb-storage,bus=bus{n}.0,removable=on,{disk}")]
+            }
             Bus::Cd => vec![format!("virtio-scsi-pci,id=bus{n}"), format!("scsi-cd,bus=bus{n}.0,{disk}")],
         };
-        ["-drive".into(), drive].into_iter().chain(devices.into_iter().flat_map(|device| ["-device".into(), device])).collect()
+        ["-drive".into(), drive]
+            .into_iter()
+            .chain(devices.into_iter().flat_map(|device| ["-device".into(), device]))
+            .collect()
     }
 }
 
@@ -117,7 +123,8 @@ impl Vm {
     pub fn give_config(&mut self, toml: &str) {
         fs::write(self.path("node.toml"), toml).unwrap();
         let signed = ashlar::sign_node_config(&self.image.dir, &self.path("node.toml")).unwrap();
-        fs::write(self.machine.node_config.insert(self.folder.path().join("node-config.json")), signed).unwrap();
+        fs::write(self.machine.node_config.insert(self.folder.path().join("node-config.json")), signed)
+            .unwrap();
     }
 
     /// `ashlar -C` the image's project, remembering what it learns in this VM's folder.
@@ -131,7 +138,8 @@ impl Vm {
         let drives = self.drives.iter().enumerate().flat_map(|(n, drive)| drive.arguments(n));
         let chardev = format!("socket,id=probe,path={PROBE_SOCKET},server=on,wait=off");
         let port = "virtserialport,bus=probe-bus.0,chardev=probe,name=probe";
-        let probe = ["-chardev", &chardev, "-device", "virtio-serial-pci,id=probe-bus,max_ports=2", "-device", port];
+        let probe =
+            ["-chardev", &chardev, "-device", "virtio-serial-pci,id=probe-bus,max_ports=2", "-device", port];
         machine.extra_arguments.splice(0..0, drives.chain(probe.map(String::from)));
         let instance = Instance::start(&machine, self.folder.path(), Lifetime::Bound).unwrap();
         if machine.network != Network::None {

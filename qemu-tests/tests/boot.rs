@@ -74,14 +74,21 @@ fn a_late_disk_is_waited_for_and_a_late_device_gets_its_driver() {
     let mut vm = Vm::new(&image);
     vm.drives.clear();
     vm.skip_firmware();
-    vm.add(&["-device", "qemu-xhci,id=usb", "-drive", "if=none,id=late,format=raw,cache=unsafe,file=system.raw"]);
+    vm.add(&[
+        "-device",
+        "qemu-xhci,id=usb",
+        "-drive",
+        "if=none,id=late,format=raw,cache=unsafe,file=system.raw",
+    ]);
     let mut guest = vm.boot();
     guest.expect("waiting up to");
     assert_eq!(guest.qemu.monitor_line("device_add usb-storage,drive=late").unwrap(), "");
     guest.ready();
     assert!(!guest.sh("lsmod").contains("usbhid"));
     assert_eq!(guest.qemu.monitor_line("device_add usb-kbd").unwrap(), "");
-    eventually("the keyboard's driver", || guest.sh("cat /proc/bus/input/devices").contains("USB Keyboard").then_some(()));
+    eventually("the keyboard's driver", || {
+        guest.sh("cat /proc/bus/input/devices").contains("USB Keyboard").then_some(())
+    });
 }
 
 #[test]
@@ -91,7 +98,8 @@ fn twins_are_refused_in_either_order_and_left_untouched() {
     vm.machine.tpm = false;
     vm.add_copy("twin", &image.out("test.raw"), 8 * GIB, Bus::Virtio);
     // The firmware moves the backup table of a grown disk, so it is the partitions that must not change.
-    let partitions = |vm: &Vm, n: usize| Table::read(&mut File::open(&vm.drives[n].path).unwrap(), 512).unwrap();
+    let partitions =
+        |vm: &Vm, n: usize| Table::read(&mut File::open(&vm.drives[n].path).unwrap(), 512).unwrap();
     let before = partitions(&vm, 0);
     for _ in 0..2 {
         assert!(vm.boot().failed().contains("cannot tell which disk was booted: vda and vdb"));
@@ -112,8 +120,13 @@ fn a_changed_root_block_is_never_run_or_served() {
     // Noise does not compress, so the files lie in the image as they are and can be found there.
     let files = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("tamper");
     let noise = |seed: u64| {
-        let next = |x: &u64| Some(x.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407));
-        std::iter::successors(Some(seed), next).skip(1).map(|x| x.to_be_bytes()[0]).take(256 << 10).collect::<Vec<_>>()
+        let next =
+            |x: &u64| Some(x.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407));
+        std::iter::successors(Some(seed), next)
+            .skip(1)
+            .map(|x| x.to_be_bytes()[0])
+            .take(256 << 10)
+            .collect::<Vec<_>>()
     };
     fs::create_dir_all(&files).unwrap();
     fs::write(files.join("program"), [&b"#!/usr/bin/sh\necho GOOD; exit\n"[..], &noise(1)].concat()).unwrap();
@@ -136,7 +149,10 @@ fn a_changed_root_block_is_never_run_or_served() {
     assert_eq!(guest.sh("httpd -p 80 -h /srv; wget -qO- http://127.0.0.1/intact"), "intact");
     for script in ["/srv/program", "cat /srv/page", "wget -qO- http://127.0.0.1/page"] {
         let (code, output) = guest.try_sh(script);
-        assert!(code != 0 && !output.contains("EVIL") && !output.contains("GOOD"), "{script}: {code} {output}");
+        assert!(
+            code != 0 && !output.contains("EVIL") && !output.contains("GOOD"),
+            "{script}: {code} {output}"
+        );
     }
     guest.expect("ashlar: failed: a block of the root does not match its signed hash");
 }

@@ -26,14 +26,18 @@ impl User {
         succeed(Command::new("chown").args(["-R", &id.to_string()]).arg(home.path()));
         let user = Self { home, id };
         succeed(user.command().args(["new", "job", "--with", "jobs"]));
-        let mut manifest = fs::File::options().append(true).open(user.home.path().join("job/ashlar.toml")).unwrap();
+        let mut manifest =
+            fs::File::options().append(true).open(user.home.path().join("job/ashlar.toml")).unwrap();
         writeln!(manifest, "[kernel]\nhardware = 'vm'").unwrap();
         user
     }
 
     fn command(&self) -> Command {
         let mut command = Command::new(self.home.path().join("ashlar"));
-        command.current_dir(self.home.path()).env("HOME", self.home.path()).env("PATH", "/usr/local/bin:/usr/bin:/bin");
+        command
+            .current_dir(self.home.path())
+            .env("HOME", self.home.path())
+            .env("PATH", "/usr/local/bin:/usr/bin:/bin");
         command.env_remove("XDG_CACHE_HOME").env_remove("XDG_STATE_HOME").env_remove("XDG_CONFIG_HOME");
         if self.id == NOBODY {
             command.uid(NOBODY).gid(NOBODY);
@@ -43,8 +47,15 @@ impl User {
 
     fn start(&self, options: &str, words: &[&str]) -> Child {
         let mut run = self.command();
-        run.args("-C job run --fast --offline --cpus 1 --memory 256".split(' ')).args(options.split_whitespace());
-        run.arg("--").args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        run.args("-C job run --fast --offline --cpus 1 --memory 256".split(' '))
+            .args(options.split_whitespace());
+        run.arg("--")
+            .args(words)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     }
 }
 
@@ -75,7 +86,11 @@ fn commands_run_side_by_side_with_their_own_streams_and_codes() {
     assert!(code == 0 && stdout == bytes, "{code}, {} bytes: {stderr}", stdout.len());
 
     let (code, stdout, stderr) = finish(words);
-    assert_eq!((code, stdout), (0, awkward.map(|word| format!("<{word}>")).concat().into_bytes()), "{stderr}");
+    assert_eq!(
+        (code, stdout),
+        (0, awkward.map(|word| format!("<{word}>")).concat().into_bytes()),
+        "{stderr}"
+    );
 
     let (code, stdout, stderr) = finish(shares);
     assert_eq!((code, &stdout[..]), (7, &b"2048\ndisk1\n1\n"[..]), "{stderr}");
@@ -84,12 +99,16 @@ fn commands_run_side_by_side_with_their_own_streams_and_codes() {
     assert!(fs::read_to_string(home.join("log")).unwrap().contains("ashlar: ready"));
 
     let (code, _, stderr) = finish(panic);
-    assert!(code == 125 && stderr.contains("The console ended with") && stderr.contains("Kernel panic"), "{code}: {stderr}");
+    assert!(
+        code == 125 && stderr.contains("The console ended with") && stderr.contains("Kernel panic"),
+        "{code}: {stderr}"
+    );
 
     // Now that it is built, stderr is the command's alone. What it leaves running does not hold it up.
     let streams = user.start("", &["sh", "-c", "sleep 9999 & echo out; echo err >&2; kill -9 $$"]);
     assert_eq!(finish(streams), (137, b"out\n".to_vec(), "err\n".into()));
-    let (missing, slow) = (user.start("", &["no-such-program"]), user.start("--timeout 15", &["sleep", "9999"]));
+    let (missing, slow) =
+        (user.start("", &["no-such-program"]), user.start("--timeout 15", &["sleep", "9999"]));
     assert_eq!((finish(missing).0, finish(slow).0), (127, 124));
     assert_eq!(fs::read_dir(home.join(".cache/ashlar/runs")).unwrap().count(), 0);
 }

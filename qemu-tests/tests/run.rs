@@ -10,7 +10,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 fn children(pid: u32) -> Vec<String> {
-    fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap().split_whitespace().map(Into::into).collect()
+    fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
+        .unwrap()
+        .split_whitespace()
+        .map(Into::into)
+        .collect()
 }
 
 fn has_ended(pid: &str) -> bool {
@@ -20,13 +24,17 @@ fn has_ended(pid: &str) -> bool {
 #[test]
 fn the_example_serves_on_a_forwarded_port_and_ctrl_c_leaves_nothing() {
     let home = tempfile::Builder::new().prefix("a, b").tempdir().unwrap();
-    let (example, project) = (Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/web"), home.path().join("web"));
+    let (example, project) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/web"), home.path().join("web"));
     fs::create_dir(&project).unwrap();
-    succeed(Command::new("cp").arg("-r").args([example.join("ashlar.toml"), example.join("www")]).arg(&project));
+    succeed(
+        Command::new("cp").arg("-r").args([example.join("ashlar.toml"), example.join("www")]).arg(&project),
+    );
     let mut run = ashlar(home.path());
     run.arg("-C").arg(&project).args(["run", "--offline", "--port", "0:8080", "--timeout", "500"]);
     let mut run = run.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let (console, notes) = (BufReader::new(run.stdout.take().unwrap()), BufReader::new(run.stderr.take().unwrap()));
+    let (console, notes) =
+        (BufReader::new(run.stdout.take().unwrap()), BufReader::new(run.stderr.take().unwrap()));
     let (mut console, mut notes) = (console.lines().map(Result::unwrap), notes.lines().map(Result::unwrap));
 
     let address = notes.find_map(|line| Some(line.strip_prefix("  port 8080 is at ")?.to_owned())).unwrap();
@@ -47,7 +55,13 @@ fn the_example_serves_on_a_forwarded_port_and_ctrl_c_leaves_nothing() {
 #[test]
 fn not_even_sigkill_leaves_a_process() {
     let image = Image::standard();
-    let mut run = image.ashlar(&image.dir).args(["run", "--offline"]).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut run = image
+        .ashlar(&image.dir)
+        .args(["run", "--offline"])
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut notes = BufReader::new(run.stderr.take().unwrap()).lines();
     assert!(notes.any(|line| line.unwrap().contains("the API is at")));
     let processes = children(run.id());
@@ -59,14 +73,25 @@ fn not_even_sigkill_leaves_a_process() {
 #[test]
 fn until_ready_tells_success_failure_and_time_out_apart() {
     let code = |image: &Image, more: &[&str]| {
-        let output = image.ashlar(&image.dir).args(["run", "--until-ready", "--fast", "--offline"]).args(more).output().unwrap();
+        let output = image
+            .ashlar(&image.dir)
+            .args(["run", "--until-ready", "--fast", "--offline"])
+            .args(more)
+            .output()
+            .unwrap();
         (output.status.code().unwrap(), String::from_utf8_lossy(&output.stderr).into_owned())
     };
     assert_eq!(code(&Image::standard(), &[]).0, 0);
     assert_eq!(code(&Image::standard(), &["--timeout", "200ms"]).0, 124);
-    let broken = Image::with("broken", "roles.probe.services.bad = { command = ['/usr/bin/false'], restart = 'never' }");
+    let broken = Image::with(
+        "broken",
+        "roles.probe.services.bad = { command = ['/usr/bin/false'], restart = 'never' }",
+    );
     let (failure, said) = code(&broken, &[]);
-    assert!(failure == 1 && said.contains("the node failed: service bad exited with code 1"), "{failure} {said}");
+    assert!(
+        failure == 1 && said.contains("the node failed: service bad exited with code 1"),
+        "{failure} {said}"
+    );
 }
 
 #[test]

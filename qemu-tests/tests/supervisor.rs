@@ -76,8 +76,14 @@ fn services_start_in_order_confined_and_stop_in_reverse() {
     assert_eq!(guest.sh("wget -qO- http://127.0.0.1/"), "a $b; 'c'");
     assert_eq!(guest.sh(&format!("cat /proc/{web}/cgroup")), "0::/services/web");
     assert_eq!(guest.sh("cd /sys/fs/cgroup/services/web; cat memory.max cpu.max"), "33554432\n50000 100000");
-    assert_eq!(guest.sh(&format!("stat -c %U /proc/{web}; awk '/CapEff/ {{print $2}}' /proc/{web}/status")), "web\n0000000000000400");
-    assert_eq!(guest.sh(&format!("grep CapEff /proc/{}/status", pid(&guest, "echo").unwrap())), "CapEff:\t0000000000000000");
+    assert_eq!(
+        guest.sh(&format!("stat -c %U /proc/{web}; awk '/CapEff/ {{print $2}}' /proc/{web}/status")),
+        "web\n0000000000000400"
+    );
+    assert_eq!(
+        guest.sh(&format!("grep CapEff /proc/{}/status", pid(&guest, "echo").unwrap())),
+        "CapEff:\t0000000000000000"
+    );
     assert_eq!(guest.sh("cd /var/lib/services; stat -c '%U %a' db web"), "db 700\nweb 700");
 
     // A service that stays unhealthy is restarted, and nothing else is.
@@ -100,7 +106,8 @@ fn ten_thousand_orphans_leave_no_zombie_and_lose_no_exit_code() {
     let mut guest = vm.boot();
     // A hundred parents each leave a hundred children, which wait for the pipe to close and then end together.
     let orphans = "(for child in $(seq 100); do read x <&3 & done) 3<&0";
-    let go: String = EXIT_CODES.iter().zip(1..).map(|(code, n)| format!("{}) touch /tmp/go{code};;", n * 14)).collect();
+    let go: String =
+        EXIT_CODES.iter().zip(1..).map(|(code, n)| format!("{}) touch /tmp/go{code};;", n * 14)).collect();
     let round = format!("mkfifo /tmp/f; exec 4<>/tmp/f; {orphans} </tmp/f 4>&-; exec 4>&-; rm /tmp/f");
     guest.sh(&format!("for round in $(seq 100); do case $round in {go} esac; {round}; done"));
     assert!(guest.sh("awk '/^processes/ {print $2}' /proc/stat").parse::<u32>().unwrap() > 10_000);
@@ -116,13 +123,25 @@ fn a_service_that_crashes_floods_or_hoards_harms_only_itself() {
     let mut vm = vm("'stack', 'chaos'");
     vm.machine.memory = "256MiB".parse().unwrap();
     let mut guest = vm.boot();
-    eventually("the crashes to be reported", || guest.console().contains("failed: service crash").then_some(()));
+    eventually("the crashes to be reported", || {
+        guest.console().contains("failed: service crash").then_some(())
+    });
     let console = guest.console();
-    assert!(console.contains("ashlar: failed: service crash exited with code 3; its last line was: no config"));
-    let pauses: Vec<_> = console.lines().filter_map(|line| line.split_once("service crash exited with code 3; starting it again in ")).collect();
-    assert_eq!(pauses.iter().map(|(_, pause)| *pause).take(5).collect::<Vec<_>>(), ["250ms", "500ms", "1s", "2s", "4s"]);
+    assert!(
+        console.contains("ashlar: failed: service crash exited with code 3; its last line was: no config")
+    );
+    let pauses: Vec<_> = console
+        .lines()
+        .filter_map(|line| line.split_once("service crash exited with code 3; starting it again in "))
+        .collect();
+    assert_eq!(
+        pauses.iter().map(|(_, pause)| *pause).take(5).collect::<Vec<_>>(),
+        ["250ms", "500ms", "1s", "2s", "4s"]
+    );
 
-    let before = eventually("the web service", || Some(guest.status()).filter(|status| status.services["web"].state.is_healthy()));
+    let before = eventually("the web service", || {
+        Some(guest.status()).filter(|status| status.services["web"].state.is_healthy())
+    });
     assert_eq!(before.services["crash"].last_output, ["first", "no config"]);
     assert_eq!(before.services["small"].detail.as_deref(), Some("ran out of memory"));
     assert!(!before.ready);

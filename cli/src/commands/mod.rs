@@ -42,7 +42,7 @@ enum Command {
     #[command(flatten)]
     Examine(examine::Command),
     #[command(flatten)]
-    Machines(machines::Command),
+    Machines(Box<machines::Command>),
     #[command(flatten)]
     Flash(flash::Command),
     #[command(flatten)]
@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
     let result = match command {
         Command::Project(command) => project::run(&context, command),
         Command::Examine(command) => examine::run(&context, command),
-        Command::Machines(command) => machines::run(&context, command),
+        Command::Machines(command) => machines::run(&context, *command),
         Command::Flash(command) => flash::run(&context, command),
         Command::Netboot(command) => netboot::run(&context, command),
         Command::Node(command) => node::run(&context, command),

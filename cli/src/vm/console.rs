@@ -31,7 +31,8 @@ pub enum Event<'a> {
 /// Services' lines begin with their name in brackets, so none can pass for one of these.
 pub fn event(line: &str) -> Option<Event<'_>> {
     let is_time = |stamp: &str| stamp.contains('.') && stamp.trim().parse::<f64>().is_ok();
-    let from_kernel = line.strip_prefix('[').and_then(|rest| rest.split_once("] ")).filter(|(stamp, _)| is_time(stamp));
+    let from_kernel =
+        line.strip_prefix('[').and_then(|rest| rest.split_once("] ")).filter(|(stamp, _)| is_time(stamp));
     let unstamped = from_kernel.map_or(line, |(_, text)| text);
     if line.strip_prefix(READY).is_some_and(|rest| rest.starts_with(' ')) {
         Some(Event::Ready)
@@ -83,7 +84,10 @@ pub struct Console {
 
 impl Console {
     pub fn open(folder: &Path) -> Result<Self> {
-        Ok(Self { log: File::open(folder.join(LOG)).context("the VM has no console log")?, unread: Vec::new() })
+        Ok(Self {
+            log: File::open(folder.join(LOG)).context("the VM has no console log")?,
+            unread: Vec::new(),
+        })
     }
 
     /// The next whole line, if one has come. Never waits.

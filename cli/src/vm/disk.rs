@@ -12,7 +12,8 @@ use super::host::cannot_start;
 use super::machine::{CMDLINE, INITRD, KERNEL};
 
 fn qemu_img(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
-    let output = arguments(&mut Command::new("qemu-img")).output().with_context(|| cannot_start("qemu-img"))?;
+    let output =
+        arguments(&mut Command::new("qemu-img")).output().with_context(|| cannot_start("qemu-img"))?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())
 }
@@ -20,7 +21,12 @@ fn qemu_img(arguments: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> 
 /// A disk that holds only what differs from `image`, which it shares with other VMs.
 pub fn overlay(image: &Path, disk: &Path, size: u64) -> Result<()> {
     let image = std::path::absolute(image)?;
-    qemu_img(|make| make.args(["create", "-q", "-u", "-f", "qcow2", "-F", "raw", "-b"]).arg(image).arg(disk).arg(size.to_string()))
+    qemu_img(|make| {
+        make.args(["create", "-q", "-u", "-f", "qcow2", "-F", "raw", "-b"])
+            .arg(image)
+            .arg(disk)
+            .arg(size.to_string())
+    })
 }
 
 /// A sparse disk that outlives `image`.
@@ -43,7 +49,8 @@ pub fn unpack_uki(uki: &Path, folder: &Path) -> Result<()> {
         let bytes = fs::read(uki)?;
         let file = object::read::pe::PeFile64::parse(&bytes[..])?;
         for (section, name) in [(".linux", KERNEL), (".initrd", INITRD), (".cmdline", CMDLINE)] {
-            let section = file.section_by_name(section).with_context(|| format!("it has no {section} section"))?;
+            let section =
+                file.section_by_name(section).with_context(|| format!("it has no {section} section"))?;
             fs::write(folder.join(name), section.data()?)?;
         }
         anyhow::Ok(())

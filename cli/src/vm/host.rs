@@ -23,7 +23,8 @@ impl Accelerator {
 
     /// Some virtual hosts have a /dev/kvm that opens and then hangs every guest. Their CPU shows no flag.
     fn choose(kvm_opens: bool, cpuinfo: &str) -> Self {
-        let mut flags = cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
+        let mut flags =
+            cpuinfo.lines().filter(|line| line.starts_with("flags")).flat_map(str::split_whitespace);
         match (flags.any(|flag| flag == "vmx" || flag == "svm"), kvm_opens) {
             (true, true) => Self::Kvm,
             (true, false) => Self::Emulation("/dev/kvm cannot be opened; joining the kvm group may help"),
@@ -49,7 +50,9 @@ pub struct Firmware {
 
 impl Firmware {
     pub fn find() -> Result<Self> {
-        if let (Some(code), Some(variables)) = (env::var_os("ASHLAR_OVMF_CODE"), env::var_os("ASHLAR_OVMF_VARS")) {
+        if let (Some(code), Some(variables)) =
+            (env::var_os("ASHLAR_OVMF_CODE"), env::var_os("ASHLAR_OVMF_VARS"))
+        {
             return Ok(Self { code: std::path::absolute(code)?, variables: variables.into() });
         }
         // Debian and Ubuntu, Fedora, Arch.
@@ -59,7 +62,9 @@ impl Firmware {
             ("edk2/x64/OVMF_CODE.secboot.4m.fd", "edk2/x64/OVMF_VARS.4m.fd"),
         ];
         let share = Path::new("/usr/share");
-        let mut pairs = places.iter().map(|(code, variables)| Self { code: share.join(code), variables: share.join(variables) });
+        let mut pairs = places
+            .iter()
+            .map(|(code, variables)| Self { code: share.join(code), variables: share.join(variables) });
         pairs.find(|found| found.code.exists() && found.variables.exists()).context(
             "no OVMF firmware with Secure Boot was found; install the ovmf package, or set ASHLAR_OVMF_CODE and ASHLAR_OVMF_VARS",
         )

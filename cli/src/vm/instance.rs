@@ -62,7 +62,11 @@ impl Instance {
             fs::create_dir_all(folder.join(TPM_FOLDER))?;
             let mut swtpm = Command::new("swtpm");
             swtpm.args(["socket", "--tpm2", "--terminate", "--tpmstate", &format!("dir={TPM_FOLDER}")]);
-            instance.launch(swtpm.args(["--ctrl", &format!("type=unixio,path={TPM_SOCKET}")]), TPM_SOCKET, lifetime)?;
+            instance.launch(
+                swtpm.args(["--ctrl", &format!("type=unixio,path={TPM_SOCKET}")]),
+                TPM_SOCKET,
+                lifetime,
+            )?;
         }
         instance.launch(Command::new(QEMU).args(arguments), MONITOR_SOCKET, lifetime)?;
         // QEMU listens before it has checked its devices, and answers after.
@@ -101,7 +105,11 @@ impl Instance {
         self.children.push(command.spawn().with_context(|| cannot_start(&program))?);
         let deadline = Instant::now() + START_LIMIT;
         while !socket.exists() {
-            ensure!(self.is_running() && Instant::now() < deadline, "{program} did not start: {}", self.host_log());
+            ensure!(
+                self.is_running() && Instant::now() < deadline,
+                "{program} did not start: {}",
+                self.host_log()
+            );
             sleep(Duration::from_millis(2));
         }
         Ok(())

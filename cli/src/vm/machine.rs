@@ -97,7 +97,8 @@ impl Default for Machine {
 /// with its commas doubled, so that it cannot add options.
 pub fn quoted(path: &Path) -> Result<String> {
     let absolute = std::path::absolute(path)?;
-    let text = absolute.to_str().with_context(|| format!("QEMU needs paths in UTF-8; rename {}", path.display()))?;
+    let text =
+        absolute.to_str().with_context(|| format!("QEMU needs paths in UTF-8; rename {}", path.display()))?;
     Ok(text.replace(',', ",,"))
 }
 
@@ -123,7 +124,8 @@ impl Machine {
         qemu.add("-display", "none").add("-pidfile", PID_FILE).add("-device", "virtio-rng-pci");
         qemu.add("-qmp", format!("unix:{MONITOR_SOCKET},server=on,wait=off"));
         let console = format!("path={},logfile={},logappend=on", console::SOCKET, console::LOG);
-        qemu.add("-chardev", format!("socket,id=console,server=on,wait=off,{console}")).add("-serial", "chardev:console");
+        qemu.add("-chardev", format!("socket,id=console,server=on,wait=off,{console}"))
+            .add("-serial", "chardev:console");
         self.add_boot(&mut qemu, folder)?;
         if self.tpm {
             qemu.add("-chardev", format!("socket,id=tpm,path={TPM_SOCKET}"));
@@ -133,7 +135,13 @@ impl Machine {
             let Disk { format, serial, sector_size, .. } = disk;
             let access = if disk.read_only { "readonly=on" } else { "discard=unmap" };
             let cache = if disk.throw_away { "unsafe" } else { "writeback" };
-            qemu.add("-drive", format!("if=none,id=disk{n},format={format},{access},cache={cache},file={}", quoted(&disk.path)?));
+            qemu.add(
+                "-drive",
+                format!(
+                    "if=none,id=disk{n},format={format},{access},cache={cache},file={}",
+                    quoted(&disk.path)?
+                ),
+            );
             let sectors = format!("logical_block_size={sector_size},physical_block_size={sector_size}");
             let boot = if n == 0 { ",bootindex=1" } else { "" };
             qemu.add("-device", format!("virtio-blk-pci,drive=disk{n},serial={serial},{sectors}{boot}"));
@@ -149,7 +157,10 @@ impl Machine {
         for Share { host, guest } in &self.shares {
             let access = if guest.read_only { ",readonly=on" } else { "" };
             let tag = &guest.tag;
-            qemu.add("-fsdev", format!("local,id={tag},security_model=none,multidevs=remap{access},path={}", quoted(host)?));
+            qemu.add(
+                "-fsdev",
+                format!("local,id={tag},security_model=none,multidevs=remap{access},path={}", quoted(host)?),
+            );
             qemu.add("-device", format!("virtio-9p-pci,fsdev={tag},mount_tag={tag}"));
         }
         if self.job_port {
@@ -169,9 +180,13 @@ impl Machine {
             return Ok(());
         }
         // Only code in system management mode may write the flash, or the guest could enrol its own keys.
-        qemu.add("-machine", format!("{BOARD},smm=on")).add("-global", "driver=cfi.pflash01,property=secure,value=on");
+        qemu.add("-machine", format!("{BOARD},smm=on"))
+            .add("-global", "driver=cfi.pflash01,property=secure,value=on");
         qemu.add("-global", "ICH9-LPC.disable_s3=1");
-        qemu.add("-drive", format!("if=pflash,format=raw,readonly=on,file={}", quoted(&Firmware::find()?.code)?));
+        qemu.add(
+            "-drive",
+            format!("if=pflash,format=raw,readonly=on,file={}", quoted(&Firmware::find()?.code)?),
+        );
         qemu.add("-drive", format!("if=pflash,format=raw,file={}", variables::FILE));
         Ok(())
     }

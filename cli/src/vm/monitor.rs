@@ -37,7 +37,9 @@ impl FromStr for Forward {
 }
 
 fn exchange(monitor: &mut BufReader<UnixStream>, command: &str, arguments: Value) -> Result<Value> {
-    monitor.get_mut().write_all(json!({ "execute": command, "arguments": arguments }).to_string().as_bytes())?;
+    monitor
+        .get_mut()
+        .write_all(json!({ "execute": command, "arguments": arguments }).to_string().as_bytes())?;
     // The greeting and events come in between.
     for line in monitor.lines() {
         let mut message: Value = serde_json::from_str(&line?)?;
@@ -66,19 +68,32 @@ impl Instance {
         stream.set_read_timeout(Some(ANSWER_LIMIT))?;
         let mut monitor = BufReader::new(stream);
         let greeted = exchange(&mut monitor, "qmp_capabilities", json!({}));
-        greeted.and_then(|_| exchange(&mut monitor, command, arguments)).with_context(|| format!("QEMU did not do {command}"))
+        greeted
+            .and_then(|_| exchange(&mut monitor, command, arguments))
+            .with_context(|| format!("QEMU did not do {command}"))
     }
 
     /// A command of QEMU's monitor for people. It reports failure only in what it prints.
     pub fn monitor_line(&self, line: &str) -> Result<String> {
-        Ok(self.monitor("human-monitor-command", json!({ "command-line": line }))?.as_str().unwrap_or_default().into())
+        Ok(self
+            .monitor("human-monitor-command", json!({ "command-line": line }))?
+            .as_str()
+            .unwrap_or_default()
+            .into())
     }
 
     /// QEMU itself takes the host's port, so no other program can get between choosing and taking it.
     pub fn forward(&self, Forward { host, guest }: Forward) -> Result<()> {
-        let take = |host| self.monitor_line(&format!("hostfwd_add net tcp:127.0.0.1:{host}-:{guest}")).map(|said| said.is_empty());
+        let take = |host| {
+            self.monitor_line(&format!("hostfwd_add net tcp:127.0.0.1:{host}-:{guest}"))
+                .map(|said| said.is_empty())
+        };
         let taken = take(host.unwrap_or(guest))? || (host.is_none() && take(0)?);
-        ensure!(taken, "port {} of this host is in use or needs root; choose another, or 0 for any", host.unwrap_or(guest));
+        ensure!(
+            taken,
+            "port {} of this host is in use or needs root; choose another, or 0 for any",
+            host.unwrap_or(guest)
+        );
         Ok(())
     }
 

@@ -41,7 +41,11 @@ fn all_vms() -> Result<PathBuf> {
 }
 
 pub fn list() -> Result<Vec<Stored>> {
-    let names = fs::read_dir(all_vms()?).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok());
+    let names = fs::read_dir(all_vms()?)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok());
     let mut vms: Vec<_> = names.filter_map(|name| Stored::existing(&name).ok()).collect();
     vms.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(vms)
@@ -55,15 +59,22 @@ impl Stored {
 
     pub fn existing(name: &str) -> Result<Self> {
         let vm = Self::named(name)?;
-        ensure!(vm.folder.join(RECORD).exists(), "there is no VM named {name}; `ashlar vm list` shows those there are");
+        ensure!(
+            vm.folder.join(RECORD).exists(),
+            "there is no VM named {name}; `ashlar vm list` shows those there are"
+        );
         Ok(vm)
     }
 
     /// Makes the folder, and keeps other commands from changing the VM while the result lives.
     pub fn lock(&self) -> Result<File> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
-        let folder = made.and_then(|()| File::open(&self.folder)).with_context(|| format!("cannot make {}", self.folder.display()))?;
-        folder.try_lock().with_context(|| format!("another command is working on the VM {}; try again", self.name))?;
+        let folder = made
+            .and_then(|()| File::open(&self.folder))
+            .with_context(|| format!("cannot make {}", self.folder.display()))?;
+        folder
+            .try_lock()
+            .with_context(|| format!("another command is working on the VM {}; try again", self.name))?;
         Ok(folder)
     }
 
@@ -71,7 +82,9 @@ impl Stored {
         let path = self.folder.join(RECORD);
         let record: Record = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            read => serde_json::from_slice(&read?).with_context(|| format!("{} is damaged", path.display()))?,
+            read => {
+                serde_json::from_slice(&read?).with_context(|| format!("{} is damaged", path.display()))?
+            }
         };
         ensure!(record.format == FORMAT, "the VM {} was made by a newer ashlar; use that one", self.name);
         Ok(Some(record))
@@ -101,7 +114,8 @@ impl Stored {
     }
 
     pub fn remove(&self) -> Result<()> {
-        let removed = fs::remove_file(self.folder.join(RECORD)).and_then(|()| fs::remove_dir_all(&self.folder));
+        let removed =
+            fs::remove_file(self.folder.join(RECORD)).and_then(|()| fs::remove_dir_all(&self.folder));
         removed.with_context(|| format!("cannot delete {}", self.folder.display()))
     }
 }
@@ -119,6 +133,9 @@ pub fn lookup(name: &str) -> Result<Option<Reachable>> {
     let Some(record) = vm.record()? else { return Ok(None) };
     let mut instance = Instance::at(&vm.folder);
     ensure!(instance.is_running(), "the VM {name} is not running; start it with `ashlar vm start {name}`");
-    let api = instance.forwards()?.remove(&API_PORT).context("the VM's API port is not forwarded; start it again")?;
+    let api = instance
+        .forwards()?
+        .remove(&API_PORT)
+        .context("the VM's API port is not forwarded; start it again")?;
     Ok(Some(Reachable { api, fingerprint: console::fingerprint(&vm.folder), project: record.project }))
 }

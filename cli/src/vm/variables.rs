@@ -28,7 +28,8 @@ pub fn create(folder: &Path, project: Option<&Path>) -> Result<()> {
     let template = Firmware::find()?.variables;
     let mut store = fs::read(&template).with_context(|| format!("cannot read {}", template.display()))?;
     if let Some(project) = project {
-        enrol(&mut store, &signature_lists(project)?).with_context(|| format!("cannot use {}", template.display()))?;
+        enrol(&mut store, &signature_lists(project)?)
+            .with_context(|| format!("cannot use {}", template.display()))?;
     }
     Ok(fs::write(folder.join(FILE), store)?)
 }
@@ -49,7 +50,10 @@ fn enrol(volume: &mut [u8], keys: &SignatureLists) -> Result<()> {
         variable(SECURE_BOOT_SWITCH, "SecureBootEnable", SETTING, &[1])?,
     ];
     let variables = variables.concat();
-    space.get_mut(..variables.len()).context("the certificates do not fit in it")?.copy_from_slice(&variables);
+    space
+        .get_mut(..variables.len())
+        .context("the certificates do not fit in it")?
+        .copy_from_slice(&variables);
     Ok(())
 }
 

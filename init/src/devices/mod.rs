@@ -81,7 +81,7 @@ pub async fn run() -> Result<()> {
     let socket = socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(KOBJECT_UEVENT))?;
     sockopt::set_socket_recv_buffer_size_force(&socket, 16 << 20)?;
     bind(&socket, &SocketAddrNetlink::new(0, 1)).context("cannot listen for devices")?;
-    let socket = crate::duty::polled(socket)?;
+    let socket = duty::polled(socket)?;
     find_drivers(present_devices);
     let mut buffer = vec![0; 8192];
     loop {

@@ -39,7 +39,9 @@ pub async fn run(_image: Arc<ImageInfo>) -> Result<()> {
 
 fn find_port() -> Option<PathBuf> {
     let mut ports = fs::read_dir("/sys/class/virtio-ports").ok()?.flatten();
-    let ours = ports.find(|port| fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME))?;
+    let ours = ports.find(|port| {
+        fs::read_to_string(port.path().join("name")).is_ok_and(|name| name.trim() == PORT_NAME)
+    })?;
     Some(Path::new("/dev").join(ours.file_name()))
 }
 
@@ -77,17 +79,28 @@ fn serve(port: &Path) -> Result<()> {
 }
 
 fn perform(job: &Job, port: File, host: &Host) -> Result<Option<u8>> {
-    fs::create_dir_all("/var/tmp").and_then(|()| fs::set_permissions("/var/tmp", PermissionsExt::from_mode(0o1777)))?;
+    fs::create_dir_all("/var/tmp")
+        .and_then(|()| fs::set_permissions("/var/tmp", PermissionsExt::from_mode(0o1777)))?;
     let root = shares::mount_all(&job.shares, !job.command.is_empty())?;
     let Some(program) = job.command.first() else { return Ok(None) };
-    ensure!(root.join(job.workdir.trim_start_matches('/')).is_dir(), "the guest has no folder {}; give another --workdir", job.workdir);
+    ensure!(
+        root.join(job.workdir.trim_start_matches('/')).is_dir(),
+        "the guest has no folder {}; give another --workdir",
+        job.workdir
+    );
     let cgroup = Path::new(SERVICE_CGROUPS).join(CGROUP);
     let mut child = match spawn(job, root, &cgroup)? {
         Ok(child) => child,
         Err(error) => {
             let missing = error.kind() == ErrorKind::NotFound;
-            let hint = if missing { "; it, or the loader that it names, is not in the image or a share" } else { "" };
-            host.send(&Frame::Stderr(format!("cannot run {}: {error}{hint}\n", String::from_utf8_lossy(program)).into()))?;
+            let hint = if missing {
+                "; it, or the loader that it names, is not in the image or a share"
+            } else {
+                ""
+            };
+            host.send(&Frame::Stderr(
+                format!("cannot run {}: {error}{hint}\n", String::from_utf8_lossy(program)).into(),
+            ))?;
             // As a shell would.
             return Ok(Some(if missing { 127 } else { 126 }));
         }
@@ -115,7 +128,8 @@ fn spawn(job: &Job, root: PathBuf, cgroup: &Path) -> Result<std::io::Result<Chil
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     fs::create_dir_all(cgroup)?;
     let entrance = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
-    let (root, workdir) = (std::ffi::CString::new(root.as_os_str().as_bytes())?, std::ffi::CString::new(&*job.workdir)?);
+    let (root, workdir) =
+        (std::ffi::CString::new(root.as_os_str().as_bytes())?, std::ffi::CString::new(&*job.workdir)?);
     let enter = move || {
         rustix::io::write(&entrance, b"0")?;
         rustix::process::setsid()?;

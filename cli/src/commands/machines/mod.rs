@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, ensure};
 use ashlar_formats::disk::{least_disk_size, slot_size};
 use ashlar_formats::image::API_PORT;
 use ashlar_formats::units::{ByteSize, GIB, MIB};
+use ashlar_image_builder::manifest::Plan;
 
 use super::Context;
 use crate::vm::{Forward, Instance};
@@ -21,7 +22,9 @@ pub enum Command {
     ///
     /// The image is built first if it is stale. With a command, the exit code is the command's, or 124 on
     /// time-out, or 125 if the VM failed.
-    #[command(after_help = "Examples:\n  ashlar run --port 8080\n  ashlar run --fast --share .:/work -- ls /work")]
+    #[command(
+        after_help = "Examples:\n  ashlar run --port 8080\n  ashlar run --fast --share .:/work -- ls /work"
+    )]
     Run(run::Options),
     /// Manage VMs that keep their disk and TPM
     #[command(subcommand, after_help = "Example:\n  ashlar vm start dev && ashlar node status --node dev")]
@@ -65,7 +68,8 @@ pub struct Hardware {
 }
 
 fn memory(text: &str) -> Result<ByteSize> {
-    let size = text.trim().parse::<u32>().map_or_else(|_| text.parse(), |mib| Ok(ByteSize(u64::from(mib) * MIB)))?;
+    let size =
+        text.trim().parse::<u32>().map_or_else(|_| text.parse(), |mib| Ok(ByteSize(u64::from(mib) * MIB)))?;
     ensure!(size.0 >= 128 * MIB, "a node needs at least 128MiB");
     Ok(size)
 }
@@ -74,13 +78,18 @@ fn memory(text: &str) -> Result<ByteSize> {
 const NODE_CONFIG: &str = "node-config.json";
 
 impl Hardware {
-    fn disk_size(&self, image: &Path, configured_slot_size: Option<u64>) -> Result<u64> {
+    fn disk_size(&self, project: &Path, image: &Path) -> Result<u64> {
+        let configured_slot_size = Plan::load(project)?.manifest.disk.slot_size.map(|size| size.0);
         let mut file = std::fs::File::open(image)?;
         let table = ashlar_formats::disk::Table::read(&mut file, crate::vm::disk::sector_size(image)?)?;
         let root = table.partition(ashlar_formats::disk::SLOT_A_NUMBER).context("the image has no root")?;
         let least = least_disk_size(slot_size(configured_slot_size, root.size));
         let size = self.disk_size.map_or(least + 16 * GIB, |size| size.0.next_multiple_of(MIB));
-        ensure!(size >= least, "this image needs a disk of {}MiB; give a larger --disk-size", least.div_ceil(MIB));
+        ensure!(
+            size >= least,
+            "this image needs a disk of {}MiB; give a larger --disk-size",
+            least.div_ceil(MIB)
+        );
         Ok(size)
     }
 
@@ -91,8 +100,11 @@ impl Hardware {
 
 /// Forwards `ports` and the API's, and gives a line about each.
 fn forward(instance: &Instance, ports: &[Forward]) -> Result<Vec<String>> {
-    let api = ports.iter().all(|port| port.guest != API_PORT).then_some(Forward { host: Some(0), guest: API_PORT });
+    let api =
+        ports.iter().all(|port| port.guest != API_PORT).then_some(Forward { host: Some(0), guest: API_PORT });
     ports.iter().copied().chain(api).try_for_each(|port| instance.forward(port))?;
-    let describe = |(guest, host)| if guest == API_PORT { format!("the API is at {host}") } else { format!("port {guest} is at {host}") };
+    let describe = |(guest, host)| {
+        if guest == API_PORT { format!("the API is at {host}") } else { format!("port {guest} is at {host}") }
+    };
     Ok(instance.forwards()?.into_iter().map(describe).collect())
 }

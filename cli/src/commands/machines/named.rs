@@ -55,11 +55,18 @@ pub enum Command {
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     match command {
         Command::Start { name, hardware, timeout } => {
-            return start(context, &Stored::named(&name)?, &hardware, timeout.map_or(BOOT_LIMIT, |span| span.0));
+            return start(
+                context,
+                &Stored::named(&name)?,
+                &hardware,
+                timeout.map_or(BOOT_LIMIT, |span| span.0),
+            );
         }
         Command::Stop { name } => stop(&Stored::existing(&name)?)?,
         Command::Kill { name } => Instance::at(&Stored::existing(&name)?.folder).kill()?,
-        Command::Console { name, follow } => show_console(&Stored::existing(&name)?, follow || std::io::stdout().is_terminal())?,
+        Command::Console { name, follow } => {
+            show_console(&Stored::existing(&name)?, follow || std::io::stdout().is_terminal())?
+        }
         Command::Rm { name } => {
             let vm = Stored::existing(&name)?;
             let _alone = vm.lock()?;
@@ -75,7 +82,7 @@ fn create(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Record>
     let built = build_if_stale(context, &[Format::Disk], false)?;
     let image = built.path(Format::Disk);
     vm.empty()?;
-    disk::copy(&image, &vm.folder.join(DISK), hardware.disk_size(&image, built.slot_size)?)?;
+    disk::copy(&image, &vm.folder.join(DISK), hardware.disk_size(&context.dir, &image)?)?;
     variables::create(&vm.folder, Some(&context.dir))?;
     let Machine { cpus, memory, .. } = Machine::default();
     Ok(Record {
@@ -94,7 +101,11 @@ fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Insta
     let mut record = match vm.record()? {
         Some(record) => {
             let same = hardware.disk_size.is_none() && !(hardware.no_tpm && record.tpm);
-            ensure!(same, "--disk-size and --no-tpm are for a new VM; leave them out, or `ashlar vm rm {}`", vm.name);
+            ensure!(
+                same,
+                "--disk-size and --no-tpm are for a new VM; leave them out, or `ashlar vm rm {}`",
+                vm.name
+            );
             record
         }
         None => create(context, vm, hardware)?,
@@ -115,7 +126,14 @@ fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Insta
         cpus: record.cpus,
         memory: record.memory,
         tpm: record.tpm,
-        disks: vec![Disk { path, format: "raw", serial: "system".into(), sector_size, read_only: false, throw_away: false }],
+        disks: vec![Disk {
+            path,
+            format: "raw",
+            serial: "system".into(),
+            sector_size,
+            read_only: false,
+            throw_away: false,
+        }],
         network: if record.offline { Network::Offline } else { Network::Open },
         node_config: Some(vm.folder.join(NODE_CONFIG)).filter(|config| config.exists()),
         extra_arguments: hardware.qemu_arguments.clone(),
@@ -138,7 +156,10 @@ fn start(context: &Context, vm: &Stored, hardware: &Hardware, limit: Duration) -
     }
     let mut watch = Watch::new(&vm.folder, Signals::catch()?, Some(limit))?;
     let (mut ready, mut failure, mut has_key) = (None, None, false);
-    let left_running = format!("it is left running: see `ashlar vm console {0}` and `ashlar node status --node {0}`", vm.name);
+    let left_running = format!(
+        "it is left running: see `ashlar vm console {0}` and `ashlar node status --node {0}`",
+        vm.name
+    );
     let error = loop {
         match watch.next(&mut instance)? {
             Happening::Line(line) => match console::event(&line) {
@@ -176,7 +197,9 @@ fn stop(vm: &Stored) -> Result<()> {
     let mut instance = Instance::at(&vm.folder);
     // Pressed again and again, because a node that is still booting does not hear it.
     for _ in 0..STOP_LIMIT.as_secs() / 5 {
-        if !instance.is_running() || (instance.press_power_button().is_ok() && instance.wait_until_ended(Duration::from_secs(5))) {
+        if !instance.is_running()
+            || (instance.press_power_button().is_ok() && instance.wait_until_ended(Duration::from_secs(5)))
+        {
             return instance.kill();
         }
     }
@@ -184,7 +207,8 @@ fn stop(vm: &Stored) -> Result<()> {
 }
 
 fn show_console(vm: &Stored, follow: bool) -> Result<()> {
-    let (mut instance, mut watch) = (Instance::at(&vm.folder), Watch::new(&vm.folder, Signals::catch()?, None)?);
+    let (mut instance, mut watch) =
+        (Instance::at(&vm.folder), Watch::new(&vm.folder, Signals::catch()?, None)?);
     loop {
         match watch.next(&mut instance)? {
             Happening::Line(line) if writeln!(std::io::stdout(), "{line}").is_ok() => {}
@@ -218,7 +242,8 @@ fn list(context: &Context) -> Result<()> {
     let width = vms.iter().filter_map(|vm| vm["name"].as_str()).map(str::len).fold(4, usize::max);
     println!("{:width$}  {:7}  {:15}  PROJECT", "NAME", "STATE", "API");
     for vm in &vms {
-        let [name, state, api, project] = ["name", "state", "api", "project"].map(|key| vm[key].as_str().unwrap_or("-"));
+        let [name, state, api, project] =
+            ["name", "state", "api", "project"].map(|key| vm[key].as_str().unwrap_or("-"));
         println!("{name:width$}  {state:7}  {api:15}  {}", ashlar_formats::text::printable(project));
     }
     Ok(())

@@ -14,6 +14,7 @@ use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use ashlar_formats::job::{self, Job};
 use ashlar_formats::units::{ByteSize, Span};
 use ashlar_image_builder::contents::Format;
+use ashlar_image_builder::manifest::Plan;
 use ashlar_image_builder::project::Built;
 use tempfile::TempDir;
 
@@ -63,12 +64,17 @@ pub struct Options {
 }
 
 fn guest_path(text: &str) -> Result<String> {
-    ensure!(text.starts_with('/') && !text.split('/').any(|part| part == ".."), "a path in the guest must begin with / and have no ..");
+    ensure!(
+        text.starts_with('/') && !text.split('/').any(|part| part == ".."),
+        "a path in the guest must begin with / and have no .."
+    );
     Ok(text.into())
 }
 
 fn share(text: &str) -> Result<(PathBuf, String, bool)> {
-    let (text, read_only) = text.strip_suffix(":ro").map_or((text.strip_suffix(":rw").unwrap_or(text), false), |rest| (rest, true));
+    let (text, read_only) = text
+        .strip_suffix(":ro")
+        .map_or((text.strip_suffix(":rw").unwrap_or(text), false), |rest| (rest, true));
     let (host, guest) = text.rsplit_once(':').context("write HOST:GUEST, or HOST:GUEST:ro")?;
     ensure!(Path::new(host).is_dir(), "{host:?} is not a folder");
     ensure!(Path::new(guest) != Path::new("/"), "a share cannot take the place of the guest's root");
@@ -76,7 +82,9 @@ fn share(text: &str) -> Result<(PathBuf, String, bool)> {
 }
 
 fn variable(text: &str) -> Result<(String, Option<String>)> {
-    let (name, value) = text.split_once('=').map_or_else(|| (text, std::env::var(text).ok()), |(name, value)| (name, Some(value.into())));
+    let (name, value) = text
+        .split_once('=')
+        .map_or_else(|| (text, std::env::var(text).ok()), |(name, value)| (name, Some(value.into())));
     ensure!(!name.is_empty(), "write NAME=VALUE, or NAME");
     Ok((name.into(), value))
 }
@@ -92,12 +100,12 @@ fn boot(context: &Context, options: &Options) -> Result<u8> {
     let mut console_log = (options.console_log.as_ref())
         .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())))
         .transpose()?;
-    let built = build_if_stale(context, &[Format::Disk], false)?;
     let job = options.job();
     ensure!(
-        job.is_none() || built.layers.iter().any(|layer| layer == "jobs"),
+        job.is_none() || Plan::load(&context.dir)?.manifest.include.iter().any(|layer| layer == "jobs"),
         "this image takes no command and no share; add include = [\"jobs\"] to the top of ashlar.toml"
     );
+    let built = build_if_stale(context, &[Format::Disk], false)?;
     let signals = Signals::catch()?;
     let (folder, _in_use) = scratch_folder()?;
     let machine = options.machine(context, &built, folder.path())?;
@@ -107,7 +115,12 @@ fn boot(context: &Context, options: &Options) -> Result<u8> {
     let ports = super::forward(&instance, &options.hardware.ports)?;
     if options.command.is_empty() || std::io::stderr().is_terminal() {
         let firmware = if options.fast { "without firmware" } else { "with Secure Boot" };
-        eprintln!("Booting {} {} {firmware}, under {}", built.name, built.version, Accelerator::of_this_host());
+        eprintln!(
+            "Booting {} {} {firmware}, under {}",
+            built.name,
+            built.version,
+            Accelerator::of_this_host()
+        );
         ports.iter().for_each(|line| eprintln!("  {line}"));
     }
     let outcome = options.follow(&mut instance, &mut watch, job.as_ref(), &ports, &mut console_log);
@@ -132,7 +145,10 @@ fn scratch_folder() -> Result<(TempDir, File)> {
             let _ = fs::remove_dir_all(entry.path());
         }
     }
-    let folder = tempfile::Builder::new().prefix("vm").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700)).tempdir_in(&runs)?;
+    let folder = tempfile::Builder::new()
+        .prefix("vm")
+        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        .tempdir_in(&runs)?;
     let in_use = File::open(folder.path())?;
     in_use.lock()?;
     Ok((folder, in_use))
@@ -159,17 +175,25 @@ impl Options {
     fn machine(&self, context: &Context, built: &Built, folder: &Path) -> Result<Machine> {
         let hardware = &self.hardware;
         let (image, system) = (built.path(Format::Disk), folder.join("disk.qcow2"));
-        disk::overlay(&image, &system, hardware.disk_size(&image, built.slot_size)?)?;
+        disk::overlay(&image, &system, hardware.disk_size(&context.dir, &image)?)?;
         if self.fast {
             disk::unpack_uki(&built.uki(), folder)?;
         } else {
             variables::create(folder, Some(&context.dir))?;
         }
         let sector_size = disk::sector_size(&image)?;
-        let system = Disk { path: system, format: "qcow2", serial: "system".into(), sector_size, read_only: false, throw_away: true };
+        let system = Disk {
+            path: system,
+            format: "qcow2",
+            serial: "system".into(),
+            sector_size,
+            read_only: false,
+            throw_away: true,
+        };
         let extra = self.disks.iter().zip(1..).map(|(text, n)| extra_disk(text, format!("disk{n}"), folder));
         let node_config = hardware.signed_config(&context.dir)?;
-        let node_config = node_config.map(|bytes| fs::write(folder.join(NODE_CONFIG), bytes).map(|()| folder.join(NODE_CONFIG)));
+        let node_config = node_config
+            .map(|bytes| fs::write(folder.join(NODE_CONFIG), bytes).map(|()| folder.join(NODE_CONFIG)));
         let usual = Machine::default();
         Ok(Machine {
             boot: if self.fast { Boot::Direct } else { Boot::Firmware },
@@ -206,13 +230,16 @@ impl Options {
             }
             let line = match watch.next(instance)? {
                 Happening::Line(line) => line,
-                Happening::Quiet if scripted && !ready && self.timeout.is_none() && Instant::now() > boot_deadline => {
+                Happening::Quiet
+                    if scripted && !ready && self.timeout.is_none() && Instant::now() > boot_deadline =>
+                {
                     bail!("the node was not ready within {BOOT_LIMIT:?}; give a longer --timeout")
                 }
                 Happening::Quiet => continue,
                 Happening::Ended if scripted || !ready => {
                     // The command may have ended just before the VM did.
-                    let last_word = job.and_then(|job| job.outcome.recv_timeout(Duration::from_secs(1)).ok()?.ok());
+                    let last_word =
+                        job.and_then(|job| job.outcome.recv_timeout(Duration::from_secs(1)).ok()?.ok());
                     return last_word.map(Some).ok_or_else(|| ended_early(instance));
                 }
                 Happening::Ended => return Ok(Some(0)),
@@ -235,7 +262,9 @@ impl Options {
                     }
                 }
                 // Once a command runs, a service's trouble is for the command to judge.
-                Some(Event::Failed(cause)) if scripted && (!ready || cause.starts_with("Kernel panic")) => bail!("the node failed: {cause}"),
+                Some(Event::Failed(cause)) if scripted && (!ready || cause.starts_with("Kernel panic")) => {
+                    bail!("the node failed: {cause}")
+                }
                 Some(Event::Refused(line)) => bail!("the firmware refused the image: {line}"),
                 _ => {}
             }
@@ -247,7 +276,10 @@ fn extra_disk(text: &str, serial: String, folder: &Path) -> Result<Disk> {
     let (name, read_only) = text.strip_suffix(":ro").map_or((text, false), |name| (name, true));
     let (path, throw_away) = match name.parse::<ByteSize>() {
         Ok(size) => {
-            ensure!(size.0 > 0 && size.0.is_multiple_of(512), "--disk {text}: give whole sectors, such as 1GiB; for a file of this name write ./{name}");
+            ensure!(
+                size.0 > 0 && size.0.is_multiple_of(512),
+                "--disk {text}: give whole sectors, such as 1GiB; for a file of this name write ./{name}"
+            );
             let path = folder.join(&serial);
             File::create(&path)?.set_len(size.0).with_context(|| format!("cannot make a disk of {size}"))?;
             (path, true)

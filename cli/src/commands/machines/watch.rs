@@ -45,7 +45,11 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(folder: &Path, signals: Signals, limit: Option<Duration>) -> Result<Self> {
-        Ok(Self { console: Console::open(folder)?, signals, deadline: limit.map(|limit| Instant::now() + limit) })
+        Ok(Self {
+            console: Console::open(folder)?,
+            signals,
+            deadline: limit.map(|limit| Instant::now() + limit),
+        })
     }
 
     /// Brings the deadline to no more than `limit` from now.

@@ -183,42 +183,39 @@ impl<'a> Apt<'a> {
     }
 
     /// Downloads and unpacks. What arrives whole is kept, even if the rest fails.
-    pub fn fetch(&self, debs: &[(&str, &Deb)]) -> Result<()> {
-        with_retries("download Debian packages", self.progress, || {
-            let missing: Vec<_> = debs.iter().filter(|(_, deb)| !self.cache.has(&deb.sha256)).collect();
-            let scratch = self.cache.scratch()?;
-            let files = || fs::read_dir(scratch.path()).into_iter().flatten().flatten();
-            let size = missing.iter().map(|(_, deb)| deb.size).sum();
-            self.progress.step(&format!("Downloading {} Debian packages", missing.len()), Some(size));
-            let mut command = self.command("apt-get");
-            command.current_dir(scratch.path()).args(["download", "-qq"]);
-            command.args(missing.iter().map(|(name, deb)| format!("{name}={}", deb.version)));
-            let mut shown = 0;
-            let downloaded = tool::run(&mut command, &mut || {
-                let arrived: u64 = files().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
-                self.progress.advance(arrived.saturating_sub(shown));
-                shown = shown.max(arrived);
-            });
+    pub fn fetch(&self, missing: &[(&str, &Deb)]) -> Result<()> {
+        let scratch = self.cache.scratch()?;
+        let files = || fs::read_dir(scratch.path()).into_iter().flatten().flatten();
+        let size = missing.iter().map(|(_, deb)| deb.size).sum();
+        self.progress.step(&format!("Downloading {} Debian packages", missing.len()), Some(size));
+        let mut command = self.command("apt-get");
+        command.current_dir(scratch.path()).args(["download", "-qq"]);
+        command.args(missing.iter().map(|(name, deb)| format!("{name}={}", deb.version)));
+        let mut shown = 0;
+        let downloaded = tool::run(&mut command, &mut || {
+            let arrived: u64 = files().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+            self.progress.advance(arrived.saturating_sub(shown));
+            shown = shown.max(arrived);
+        });
 
-            self.progress.step("Unpacking", Some(size));
-            files().map(|file| file.path()).collect::<Vec<_>>().par_iter().try_for_each(
-                |file| -> Result<()> {
-                    let hash = hash_file(file)?;
-                    let Some((name, deb)) = missing.iter().find(|(_, deb)| deb.sha256 == hash) else {
-                        return Ok(());
-                    };
-                    let stored = self.cache.store(&hash, |packer| archive::unpack(file, packer));
-                    stored.map_err(|error| tool::Lasting(format!("cannot unpack {name}: {error:#}")))?;
-                    self.progress.advance(deb.size);
-                    Ok(())
-                },
-            )?;
-            downloaded?;
-            match missing.iter().find(|(_, deb)| !self.cache.has(&deb.sha256)) {
-                Some((name, _)) => bail!("{name} does not have the hash that ashlar.lock gives"),
-                None => Ok(()),
-            }
-        })
+        self.progress.step("Unpacking", Some(size));
+        files().map(|file| file.path()).collect::<Vec<_>>().par_iter().try_for_each(
+            |file| -> Result<()> {
+                let hash = hash_file(file)?;
+                let Some((name, deb)) = missing.iter().find(|(_, deb)| deb.sha256 == hash) else {
+                    return Ok(());
+                };
+                let stored = self.cache.store(&hash, |packer| archive::unpack(file, packer));
+                stored.map_err(|error| tool::Lasting(format!("cannot unpack {name}: {error:#}")))?;
+                self.progress.advance(deb.size);
+                Ok(())
+            },
+        )?;
+        downloaded?;
+        match missing.iter().find(|(_, deb)| !self.cache.has(&deb.sha256)) {
+            Some((name, _)) => bail!("{name} does not have the hash that ashlar.lock gives"),
+            None => Ok(()),
+        }
     }
 }
 

@@ -124,29 +124,31 @@ impl Fetcher<'_> {
         }
         let mirrors = Mirrors::find(&self.plan.manifest.debian, &self.plan.dir)?;
         let apt = Apt::open(&mirrors, kernel::archive(), self.cache, self.offline, self.progress)?;
+        let kept = lock.deb.clone();
         if !complete {
             Self::resolve_debs(&apt, lock, wanted)?;
         }
-        let missing = self.uncached(&lock.deb, |deb| &deb.sha256);
-        if self.offline || missing.is_empty() {
+        if self.offline || self.download_debs(&apt, lock).is_ok() {
             return Ok(());
         }
-        // The lock may be newer than the lists.
-        if apt.first_gone(&missing)?.is_some() {
-            apt.update()?;
-            if let Some(name) = apt.first_gone(&missing)? {
-                let gone = format!(
-                    "the mirror does not have {name} {} with the locked hash",
-                    lock.deb[name].version
-                );
-                if self.locked {
-                    bail!("{gone}; use a mirror that keeps old versions, or build without --locked");
-                }
-                self.progress.warn(&format!("{gone}, so {} moves to the newest packages", lock::FILE));
-                lock.deb.clear();
-                Self::resolve_debs(&apt, lock, wanted)?;
+
+        // The lists may be older than the lock or the mirror.
+        apt.update()?;
+        lock.deb = kept;
+        if let Some(name) = apt.first_gone(&self.uncached(&lock.deb, |deb| &deb.sha256))? {
+            let gone =
+                format!("the mirror does not have {name} {} with the locked hash", lock.deb[name].version);
+            if self.locked {
+                bail!("{gone}; use a mirror that keeps old versions, or build without --locked");
             }
+            self.progress.warn(&format!("{gone}, so {} moves to the newest packages", lock::FILE));
+            lock.deb.clear();
         }
+        Self::resolve_debs(&apt, lock, wanted)?;
+        tool::with_retries("download Debian packages", self.progress, || self.download_debs(&apt, lock))
+    }
+
+    fn download_debs(&self, apt: &Apt<'_>, lock: &Lock) -> Result<()> {
         let missing = self.uncached(&lock.deb, |deb| &deb.sha256);
         if missing.is_empty() { Ok(()) } else { apt.fetch(&missing) }
     }

@@ -155,12 +155,11 @@ fn link_targets<'a>(
         });
         let has_it = |it: &&Supplier| it.listing().items.get(&path).is_some_and(|item| *item != Item::Dir);
         let Some(next) = [supplier].into_iter().chain(suppliers.iter()).find(has_it) else { break };
-        if root.tree.get(&path).is_some() {
+        if root.tree.get(&path).is_some() && root.origin(&path).rank >= origin.rank {
             break;
         }
         supplier = next;
-        let origin = Origin { rank: Rank::Fallback, ..origin.supplied_by(supplier) };
-        root.put(&path, entry(supplier, &path, attributes)?, &origin)?;
+        root.put(&path, entry(supplier, &path, attributes)?, &origin.supplied_by(supplier))?;
     }
     Ok(())
 }

@@ -42,6 +42,10 @@ pub struct Options<'a> {
 pub struct Built {
     pub name: String,
     pub version: String,
+    #[serde(skip)]
+    pub layers: Vec<String>,
+    #[serde(skip)]
+    pub slot_size: Option<u64>,
     /// Whether everything was up to date already.
     pub fresh: bool,
     /// One for each format that was asked for, then the UKI and the bill of materials.
@@ -75,8 +79,15 @@ impl Built {
 /// Builds what is missing or stale. If nothing is, it only reads the manifest and looks at files' times.
 pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Result<Built> {
     let plan = Plan::load(dir)?;
-    let (name, version) = (plan.manifest.name.clone(), plan.manifest.version.clone());
-    let mut built = Built { name, version, fresh: true, outputs: Vec::new(), out_dir: dir.join(OUT_DIR) };
+    let mut built = Built {
+        name: plan.manifest.name.clone(),
+        version: plan.manifest.version.clone(),
+        layers: plan.manifest.include.clone(),
+        slot_size: plan.manifest.disk.slot_size.map(|size| size.0),
+        fresh: true,
+        outputs: Vec::new(),
+        out_dir: dir.join(OUT_DIR),
+    };
     let mut formats = options.formats.to_vec();
     formats.sort();
     formats.dedup();

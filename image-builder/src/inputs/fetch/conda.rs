@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 
 use super::tool::{self, Lasting, with_retries};
@@ -66,11 +66,11 @@ impl Mamba<'_> {
         }
         self.progress.step("Choosing conda-forge packages", None);
         let printed = with_retries("choose conda-forge packages", self.progress, || {
-            tool::run(self.create()?.args(["--dry-run", "--json"]).args(specs), &mut || ()).map_err(|error| {
-                let said = error.to_string();
-                let unsolvable =
-                    self.offline || said.contains("solver_problems") || said.contains("not solve");
-                if unsolvable { Lasting(said).into() } else { error }
+            let solve = |form| tool::run(self.create()?.args(["--dry-run", form]).args(specs), &mut || ());
+            // Only the plain form says why a request cannot be met.
+            solve("--json").map_err(|error| {
+                let said = solve("--quiet").err().unwrap_or(error).to_string();
+                if self.offline || said.contains("not solve") { Lasting(said).into() } else { anyhow!(said) }
             })
         })?;
         let answer: Answer =

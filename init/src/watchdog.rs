@@ -5,8 +5,9 @@
 //! any of them, and one that a driver offers is not always wired to anything.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Error, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ const SEARCH_PAUSE: Duration = Duration::from_millis(250);
 
 #[allow(unsafe_code)]
 mod ioctl {
+    // The kernel's watchdog_info: options and a version, 4 bytes each, then a name.
+    nix::ioctl_read!(describe, b'W', 0, [u8; 40]);
     nix::ioctl_readwrite!(set_timeout, b'W', 6, i32);
     nix::ioctl_read!(get_timeout, b'W', 7, i32);
 }
@@ -45,16 +48,22 @@ pub async fn run(feeding: watch::Sender<Option<String>>) -> Result<()> {
             }
             let path = format!("/dev/{device}");
             let name = match duty::blocking(&format!("arming {path}"), OPEN_LIMIT, move || arm(&path)).await {
-                Ok((file, patience)) => {
-                    let identity = fs::read_to_string(format!("/sys/class/watchdog/{device}/identity"));
-                    let name = identity.map_or(device.clone(), |identity| identity.trim().into());
+                Ok(Armed { file, name, patience }) => {
                     log::info!("watchdog: {name} resets the machine if init is silent for {patience:?}");
                     let device = device.clone();
                     feeders.spawn(async move { (device, feed(file, patience).await) });
                     Some(name)
                 }
+                // /dev/watchdog is often a second name for /dev/watchdog0.
+                Err(error)
+                    if error
+                        .downcast_ref()
+                        .is_some_and(|error: &Error| error.kind() == ErrorKind::ResourceBusy) =>
+                {
+                    None
+                }
                 Err(error) => {
-                    log::warn!("watchdog: {error:#}");
+                    log::warn!("watchdog: cannot use {device}: {error:#}");
                     None
                 }
             };
@@ -75,20 +84,29 @@ pub async fn run(feeding: watch::Sender<Option<String>>) -> Result<()> {
     }
 }
 
-/// Goes by /dev, where a device appears after it does in /sys.
+/// Goes by /dev, as IPMI's driver has only the old /dev/watchdog, and nothing in /sys.
 fn present() -> Vec<String> {
     let names = fs::read_dir("/dev")
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     names
-        .filter(|name| name.strip_prefix("watchdog").is_some_and(|number| number.parse::<u32>().is_ok()))
+        .filter(|name| {
+            name.strip_prefix("watchdog").is_some_and(|number| number.bytes().all(|b| b.is_ascii_digit()))
+        })
         .collect()
 }
 
-/// Opening starts the count. Gives how long the device will wait.
+struct Armed {
+    file: File,
+    name: String,
+    /// How long the device waits.
+    patience: Duration,
+}
+
+/// Opening starts the count.
 #[allow(unsafe_code)]
-fn arm(path: &str) -> Result<(File, Duration)> {
+fn arm(path: &str) -> Result<Armed> {
     let file = File::options().write(true).open(path)?;
     for mut seconds in TIMEOUTS {
         // SAFETY: the file is open, and the call reads and writes the one integer.
@@ -100,13 +118,18 @@ fn arm(path: &str) -> Result<(File, Duration)> {
     let mut seconds = 1;
     // SAFETY: the file is open, and the call writes the one integer.
     let _ = unsafe { ioctl::get_timeout(file.as_raw_fd(), &raw mut seconds) };
-    Ok((file, Duration::from_secs(seconds.unsigned_abs().max(1).into())))
+    let mut info = [0; 40];
+    // SAFETY: the file is open, and the call writes the 40 bytes.
+    let _ = unsafe { ioctl::describe(file.as_raw_fd(), &raw mut info) };
+    let name = CStr::from_bytes_until_nul(&info[8..]).ok().and_then(|name| name.to_str().ok());
+    let name = name.filter(|name| !name.is_empty()).unwrap_or(path).into();
+    Ok(Armed { file, name, patience: Duration::from_secs(seconds.unsigned_abs().max(1).into()) })
 }
 
 /// Ends only when the device has gone. Any other fault may pass, and giving up would reset the machine.
 ///
 /// The main thread times each write, and another makes it: a BMC can take seconds to answer.
-async fn feed(mut file: File, patience: Duration) -> std::io::Error {
+async fn feed(mut file: File, patience: Duration) -> Error {
     loop {
         sleep(pause(patience)).await;
         let written;

@@ -10,11 +10,11 @@ use anyhow::{Result, bail};
 use ashlar_formats::network::{NetworkConfig, NetworkStatus};
 use ashlar_formats::node_config::NodeConfig;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::change::{Change, LinkChange};
 use super::clients::Clients;
-use super::kernel::{self, Observed};
+use super::kernel::{self, Kind, Observed};
 use super::netlink::{Changes, Netlink};
 use super::offer::Offers;
 use super::plan::{Memories, Memory, Plan};
@@ -23,6 +23,8 @@ use crate::duty;
 
 /// Some drivers load firmware as their link comes up.
 const PASS_LIMIT: Duration = Duration::from_secs(120);
+/// At first a card that is missing may only lack its driver, which is not worth a warning.
+const DRIVERS_LOAD: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(5);
 const RECHECK: Duration = Duration::from_secs(300);
 /// Lets a burst of notices become one pass.
@@ -42,6 +44,7 @@ pub async fn run(
     let mut offered = clients.offers.subscribe();
     let memories = Arc::new(Mutex::new(Memories::new()));
     let mut status = NetworkStatus::default();
+    let (started, mut logged) = (Instant::now(), Vec::new());
     let mut busy = 0u32;
     loop {
         let wanted = config.borrow_and_update().clone();
@@ -70,13 +73,20 @@ pub async fn run(
         log_news(&status, &next);
         status = next;
         publish(&wanted, status.clone());
+        if started.elapsed() > DRIVERS_LOAD {
+            for problem in status.problems.iter().filter(|problem| !logged.contains(*problem)) {
+                log::warn!("network: {problem}");
+            }
+            logged.clone_from(&status.problems);
+        }
+        let is_unfinished = troubled || logged != status.problems;
 
         sleep(if busy > BUSY_PASSES { Duration::from_secs(1) } else { BREATH }).await;
         tokio::select! {
             notice = notices.next(kernel::matters) => notice?,
             changed = config.changed() => if changed.is_err() { return Ok(()) },
             _ = offered.changed() => {}
-            () = sleep(if troubled { RETRY } else { RECHECK }) => {}
+            () = sleep(if is_unfinished { RETRY } else { RECHECK }) => {}
         }
     }
 }
@@ -109,21 +119,32 @@ fn converge(
         let Some(stage) = rounds.next().and(stages.into_iter().find(|stage| !stage.is_empty())) else {
             return Ok(Pass { observed, tried, failures });
         };
+        // Asking for the first bond loads the driver, whose spare link may then have the name that we want.
+        if stage.iter().any(|change| is_removal_of_spare(change, &observed)) {
+            (tried, failures) = (Vec::new(), Vec::new());
+        }
         for change in stage {
             let (name, what) = change.describe(&observed);
-            match (change.apply(&mut netlink, &observed), &change) {
-                (Err(error), _) => failures.push(format!("{name}: cannot {what}: {error:#}")),
-                (Ok(()), Change::Link(index, LinkChange::Tune(tuning))) => {
-                    memories.entry(*index).and_modify(|memory| memory.tuning = Some(*tuning));
-                }
-                (Ok(()), _) => log::debug!("{name}: {what}"),
+            match change.apply(&mut netlink, &observed) {
+                Err(error) => failures.push(format!("{name}: cannot {what}: {error:#}")),
+                Ok(()) => match change {
+                    Change::Link(index, LinkChange::Tune(tuning)) => {
+                        memories.entry(index).and_modify(|memory| memory.tuning = Some(tuning));
+                    }
+                    _ => log::debug!("{name}: {what}"),
+                },
             }
             tried.push(change);
         }
     }
 }
 
-/// One line for each link that differs, and for each new problem.
+fn is_removal_of_spare(change: &Change, observed: &Observed) -> bool {
+    let mut spares = observed.links.iter().filter(|link| link.kind == Kind::SpareBond);
+    spares.any(|link| *change == Change::Link(link.index, LinkChange::Remove))
+}
+
+/// One line for each link that differs.
 fn log_news(before: &NetworkStatus, now: &NetworkStatus) {
     let lines =
         |status: &NetworkStatus| -> Vec<String> { status.links.iter().map(report::summary).collect() };
@@ -133,8 +154,5 @@ fn log_news(before: &NetworkStatus, now: &NetworkStatus) {
     }
     for link in before.links.iter().filter(|old| now.links.iter().all(|link| link.name != old.name)) {
         log::info!("{}: gone", link.name);
-    }
-    for problem in now.problems.iter().filter(|problem| !before.problems.contains(problem)) {
-        log::warn!("network: {problem}");
     }
 }

@@ -46,8 +46,16 @@ pub enum Request {
     Power(Power),
     /// Writes one line to the console, after "ashlar: ". Replies with null.
     Announce(String),
+    /// Replaces the names that /etc/hosts has for other machines. Replies with null.
+    Hosts(Vec<Host>),
     Config(ConfigRequest),
     Storage(StorageRequest),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Host {
+    pub address: std::net::IpAddr,
+    pub names: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

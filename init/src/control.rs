@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use ashlar_formats::control::{Call, MAX_CALL_SIZE, Reply, Request, SOCKET_PATH, VERSION};
+use ashlar_formats::network::is_hostname;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -81,6 +82,12 @@ async fn answer(client: &mut Client, supervisor: Arc<Supervisor>) -> Result<()> 
         Request::Restart { service } => client.reply(supervisor.restart(&service)?).await,
         Request::Announce(text) => {
             console::say(&format!("ashlar: {text}"));
+            client.reply(()).await
+        }
+        Request::Hosts(hosts) => {
+            let valid = hosts.iter().flat_map(|host| &host.names).all(|name| is_hostname(name));
+            ensure!(valid, "a name is not a host name");
+            node.hosts.send_replace(hosts);
             client.reply(()).await
         }
         Request::Power(power) => client.reply(()).await.inspect(|()| node.shut_down(power)),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ashlar_formats::cmdline::BootArgs;
-use ashlar_formats::control::Power;
+use ashlar_formats::control::{Host, Power};
 use ashlar_formats::image::ImageInfo;
 use ashlar_formats::node_config::NodeConfig;
 use ashlar_formats::status::{FAILED, Phase, Slot, Status};
@@ -41,6 +41,8 @@ pub struct Node {
     pub root_device: PathBuf,
     pub config: watch::Sender<Arc<NodeConfig>>,
     pub status: watch::Sender<Status>,
+    /// The other nodes of its cluster, for /etc/hosts.
+    pub hosts: watch::Sender<Vec<Host>>,
     /// Set once, to begin the shutdown.
     pub power: watch::Sender<Option<Power>>,
 }

@@ -134,6 +134,7 @@ async fn mount_root() -> Result<Node> {
     Ok(Node {
         config: watch::Sender::new(Arc::new(image.node.clone())),
         status: watch::Sender::new(status),
+        hosts: watch::Sender::default(),
         power: watch::Sender::new(None),
         image,
         args,

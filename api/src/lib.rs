@@ -1,1 +1,22 @@
-//! Placeholder.
+//! The gRPC API of a node: its messages, who may call it, and both ends of a connection.
+//!
+//! Trust rests on keys, never on host names, and for the owner never on a clock. A client knows a node by the
+//! [`Fingerprint`] of its key. A node knows its owners from its image, and others by a certificate that an
+//! owner issued.
+
+pub mod access;
+pub mod client;
+mod convert;
+mod fingerprint;
+pub mod identity;
+pub mod server;
+mod tls;
+
+pub use fingerprint::Fingerprint;
+pub use tonic;
+
+/// The messages and services of `proto/ashlar/v1`.
+#[allow(unused_qualifications, clippy::all, reason = "generated")]
+pub mod v1 {
+    tonic::include_proto!("ashlar.v1");
+}

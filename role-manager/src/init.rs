@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ashlar_formats::control::{Call, Reply, Request, VERSION};
+use ashlar_formats::status::Status;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::UnixStream;
@@ -41,6 +42,10 @@ impl Init {
     pub async fn call<T: DeserializeOwned>(&self, request: Request, limit: Duration) -> Result<T, Error> {
         let exchange = async { self.follow(request).await?.expect().await };
         timeout(limit, exchange).await.map_err(|_| Error::Silent(limit))?
+    }
+
+    pub async fn status(&self) -> Result<Status, Error> {
+        self.call(Request::Status { follow: false }, PROMPTLY).await
     }
 
     /// Makes a request that has any number of replies. Dropping them ends it.

@@ -1,27 +1,80 @@
 //! Turns a node's roles into services that it asks init to run, and serves the node's API.
 //!
-//! It holds nothing that init does not: it may be killed at any moment, and services keep running. Its parts
-//! share only init's socket, so none waits on another, and one that fails is started again alone.
+//! ```text
+//!          ┌─ config ─→ roles ─ Declare ─→ init
+//! init ────┼─ status ─→ node_key ─→ api, screen
+//!          └─ config ─→ metrics
+//! ```
+//!
+//! It holds nothing that init and the disk do not: it may be killed at any moment, and services keep running.
+//! No part waits on another, and one that fails is started again alone.
 
+mod api;
+mod host;
 mod init;
 mod jobs;
+mod metrics;
+mod node_key;
 mod parts;
 mod roles;
+mod screen;
 
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use ashlar_api::identity::Identity;
 use ashlar_formats::control::SOCKET_PATH;
 use ashlar_formats::image::ImageInfo;
+use tokio::sync::watch;
 
+use crate::host::Host;
 use crate::init::Init;
 
-/// Runs for as long as the node does.
-pub async fn run(image: ImageInfo) {
-    let image = Arc::new(image);
-    let init = Init::at(SOCKET_PATH.into());
-    parts::keep("roles", (init, image.clone()), |(init, image)| roles::run(init, image));
-    if image.layers.iter().any(|layer| layer == "jobs") {
-        parts::keep("jobs", image, jobs::run);
+/// What the parts share.
+struct Node {
+    image: Arc<ImageInfo>,
+    host: Host,
+    init: Init,
+    api_address: SocketAddr,
+    /// None until it is known whether /var will open.
+    key: watch::Sender<Option<Identity>>,
+    /// A client has asked for a shutdown, and should hear the answer before this process ends.
+    owes_answer: AtomicBool,
+}
+
+/// The parts, which run on the current runtime until that ends.
+pub struct RoleManager(Arc<Node>);
+
+impl RoleManager {
+    /// Every path, init's socket included, is taken below `root`.
+    pub fn start(image: ImageInfo, root: PathBuf, api_address: SocketAddr) -> Self {
+        let host = Host::at(root);
+        let node = Arc::new(Node {
+            image: Arc::new(image),
+            init: Init::at(host.path(SOCKET_PATH)),
+            host,
+            api_address,
+            key: watch::Sender::new(None),
+            owes_answer: AtomicBool::new(false),
+        });
+        parts::keep("roles", node.clone(), roles::run);
+        if node.image.layers.iter().any(|layer| layer == "jobs") {
+            parts::keep("jobs", node.image.clone(), jobs::run);
+        }
+        parts::keep("node key", node.clone(), node_key::run);
+        parts::keep("API", node.clone(), api::run);
+        parts::keep("metrics", node.clone(), metrics::run);
+        parts::keep("status page", node.clone(), screen::run);
+        Self(node)
     }
-    std::future::pending().await
+
+    /// Returns once the process may end.
+    pub async fn finish(self) {
+        if self.0.owes_answer.load(Ordering::Relaxed) {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
 }

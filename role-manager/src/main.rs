@@ -1,10 +1,13 @@
 //! The role manager as init starts it. Its stderr is the journal.
 
-use std::fs;
 use std::io::{self, Write};
+use std::net::Ipv6Addr;
+use std::{fs, process};
 
 use anyhow::{Context, Result};
-use ashlar_formats::image::INFO_PATH;
+use ashlar_formats::image::{API_PORT, INFO_PATH};
+use ashlar_role_manager::RoleManager;
+use tokio::signal::unix::{SignalKind, signal};
 
 struct Stderr;
 
@@ -34,6 +37,10 @@ async fn main() -> Result<()> {
     log::set_max_level(log::LevelFilter::Info);
     let image = fs::read(INFO_PATH).with_context(|| format!("cannot read {INFO_PATH}"))?;
     let image = serde_json::from_slice(&image).with_context(|| format!("{INFO_PATH} is damaged"))?;
-    ashlar_role_manager::run(image).await;
-    Ok(())
+    let mut told_to_stop = signal(SignalKind::terminate())?;
+    let manager = RoleManager::start(image, "/".into(), (Ipv6Addr::UNSPECIFIED, API_PORT).into());
+    told_to_stop.recv().await;
+    manager.finish().await;
+    // Returning would wait for threads that a stalled disk or screen may hold.
+    process::exit(0)
 }

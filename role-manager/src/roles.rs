@@ -7,19 +7,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ashlar_formats::control::Request;
-use ashlar_formats::image::ImageInfo;
 use ashlar_formats::node_config::{NodeConfig, services_of};
 use ashlar_formats::service::{Role, Services};
 
-use crate::init::{Init, PROMPTLY};
+use crate::Node;
+use crate::init::PROMPTLY;
 
-pub async fn run(init: Init, image: Arc<ImageInfo>) -> Result<()> {
-    let mut configs = init.follow::<NodeConfig>(Request::WatchConfig).await?;
+pub async fn run(node: Arc<Node>) -> Result<()> {
+    let mut configs = node.init.follow::<NodeConfig>(Request::WatchConfig).await?;
     loop {
         let wanted = configs.expect().await?.roles;
-        let (roles, services) = plan(&image.roles, wanted);
+        let (roles, services) = plan(&node.image.roles, wanted);
         let declare = Request::Declare { roles, services };
-        init.call::<()>(declare, PROMPTLY).await.context("cannot declare the services")?;
+        node.init.call::<()>(declare, PROMPTLY).await.context("cannot declare the services")?;
     }
 }
 

@@ -1,0 +1,197 @@
+//! Who a client is, and what it may do.
+//!
+//! The owner gets in whatever the node's clock says. A method changes the node unless it is listed as one
+//! that only reads.
+
+use std::fmt;
+
+use ashlar_formats::signed::PublicKey;
+use ashlar_formats::text::printable;
+use ed25519_dalek::{Signature, VerifyingKey};
+use time::UtcDateTime;
+
+use crate::identity::Certificate;
+
+const READING_METHODS: [&str; 5] = ["GetStatus", "GetLogs", "GetConfig", "GetMetrics", "ListDisks"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    ReadOnly,
+    Admin,
+    Owner,
+}
+
+impl Access {
+    /// As the organisational unit of a certificate has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReadOnly => "read-only",
+            Self::Admin => "admin",
+            Self::Owner => "owner",
+        }
+    }
+}
+
+/// A client that the node accepts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub name: String,
+    pub key: PublicKey,
+    pub access: Access,
+    /// Seconds since 1970.
+    pub expires: Option<u64>,
+}
+
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.access {
+            Access::Owner => f.write_str("the owner"),
+            access => write!(f, "{} ({})", self.name, access.name()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("no client certificate was given; use the owner's key, or a certificate that it issued")]
+    NoCertificate,
+    #[error(
+        "the certificate is not from this node's owner; use the project that the node's image was built in"
+    )]
+    Foreign,
+    #[error(
+        "the certificate grants no access that this node knows; issue one with `ashlar node certificate`"
+    )]
+    NoGrant,
+    #[error(
+        "the certificate expired at {}, and the node's clock says {}; ask the owner for a new one",
+        date(*.at), date(*.now)
+    )]
+    Expired { at: u64, now: u64 },
+    #[error("the certificate is read-only, and this would change the node; use an admin certificate")]
+    ReadOnly,
+    #[error("only the owner's key may ask for this; no issued certificate can")]
+    OwnerOnly,
+}
+
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::ReadOnly | Refusal::OwnerOnly => Self::permission_denied(refusal.to_string()),
+            _ => Self::unauthenticated(refusal.to_string()),
+        }
+    }
+}
+
+/// Seconds since 1970, as RFC 3339 writes them.
+pub fn date(seconds: u64) -> String {
+    let time = i64::try_from(seconds).ok().and_then(|seconds| UtcDateTime::from_unix_timestamp(seconds).ok());
+    let time = time.unwrap_or(UtcDateTime::MAX);
+    format!("{}T{:02}:{:02}:{:02}Z", time.date(), time.hour(), time.minute(), time.second())
+}
+
+/// Judges the certificate of a client that has proved to hold its key. [`Caller::may`] judges its expiry.
+pub(crate) fn identify(der: Option<&[u8]>, owners: &[PublicKey]) -> Result<Caller, Refusal> {
+    let certificate = Certificate::parse(der.ok_or(Refusal::NoCertificate)?).ok_or(Refusal::Foreign)?;
+    let key = certificate.key().ok_or(Refusal::Foreign)?;
+    let name = printable(certificate.name().unwrap_or("unnamed")).into_owned();
+    if owners.contains(&key) {
+        return Ok(Caller { name, key, access: Access::Owner, expires: None });
+    }
+    let signature =
+        Signature::from_slice(&certificate.0.signature_value.data).map_err(|_| Refusal::Foreign)?;
+    let signed = certificate.0.tbs_certificate.as_ref();
+    let mut owners = owners.iter().filter_map(|owner| VerifyingKey::from_bytes(&owner.0).ok());
+    if !owners.any(|owner| owner.verify_strict(signed, &signature).is_ok()) {
+        return Err(Refusal::Foreign);
+    }
+    let granted =
+        [Access::ReadOnly, Access::Admin].into_iter().find(|a| Some(a.name()) == certificate.unit());
+    let expires = certificate.0.validity().not_after.timestamp().try_into().unwrap_or(0);
+    Ok(Caller { name, key, access: granted.ok_or(Refusal::NoGrant)?, expires: Some(expires) })
+}
+
+/// The least access that may call the method at this HTTP path.
+pub(crate) fn needed(path: &str) -> Access {
+    match path.strip_prefix("/ashlar.v1.Node/") {
+        Some(method) if READING_METHODS.contains(&method) => Access::ReadOnly,
+        Some("GetRecoveryKey" | "Reseal") => Access::Owner,
+        _ => Access::Admin,
+    }
+}
+
+impl Caller {
+    pub(crate) fn may(&self, needed: Access, now: u64) -> Result<(), Refusal> {
+        match (self.expires, self.access, needed) {
+            (Some(at), ..) if at < now => Err(Refusal::Expired { at, now }),
+            (_, Access::ReadOnly | Access::Admin, Access::Owner) => Err(Refusal::OwnerOnly),
+            (_, Access::ReadOnly, Access::Admin) => Err(Refusal::ReadOnly),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ed25519_dalek::SigningKey;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::identity::{Grant, Identity, issue};
+
+    const EXPIRY: u64 = 2_000_000_000;
+
+    fn key(seed: u8) -> SigningKey {
+        SigningKey::from_bytes(&[seed; 32])
+    }
+
+    fn issued(by: u8, access: Access) -> Vec<u8> {
+        let pem = issue(&key(by), &Grant { name: "ci", access, expires: EXPIRY }).unwrap();
+        Identity::from_pem(&pem).unwrap().0.cert[0].to_vec()
+    }
+
+    fn judge(der: &[u8], method: &str, now: u64) -> Result<(), Refusal> {
+        let owners = [(&key(1)).into(), (&key(2)).into()];
+        identify(Some(der), &owners)?.may(needed(&format!("/ashlar.v1.Node/{method}")), now)
+    }
+
+    #[test]
+    fn the_owner_gets_in_whatever_the_clock_says() {
+        let owner = Identity::owner(&key(2)).unwrap();
+        for now in [0, 946_684_800, u64::MAX] {
+            assert_eq!(judge(&owner.0.cert[0], "GetRecoveryKey", now), Ok(()));
+        }
+    }
+
+    #[test]
+    fn a_certificate_allows_what_it_grants_until_it_expires() {
+        use Access::*;
+        for (by, access, method, now, verdict) in [
+            (1, ReadOnly, "GetStatus", 0, Ok(())),
+            (2, Admin, "Reset", EXPIRY, Ok(())),
+            (1, ReadOnly, "Reset", 0, Err(Refusal::ReadOnly)),
+            (1, ReadOnly, "NotYetInvented", 0, Err(Refusal::ReadOnly)),
+            (1, Admin, "GetRecoveryKey", 0, Err(Refusal::OwnerOnly)),
+            (1, Admin, "GetStatus", EXPIRY + 1, Err(Refusal::Expired { at: EXPIRY, now: EXPIRY + 1 })),
+            (1, Owner, "GetStatus", 0, Err(Refusal::NoGrant)),
+            (3, Admin, "GetStatus", 0, Err(Refusal::Foreign)),
+        ] {
+            assert_eq!(judge(&issued(by, access), method, now), verdict, "{access:?} {method}");
+        }
+    }
+
+    #[test]
+    fn dates_are_utc() {
+        assert_eq!(date(EXPIRY), "2033-05-18T03:33:20Z");
+    }
+
+    proptest! {
+        #[test]
+        fn a_changed_byte_never_grants_more(at: prop::sample::Index, flip in 1..=255u8) {
+            let mut der = issued(1, Access::ReadOnly);
+            *at.get_mut(&mut der) ^= flip;
+            prop_assert!(judge(&der, "Reset", 0).is_err());
+            prop_assert!(judge(&der, "GetStatus", EXPIRY + 1).is_err());
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! The door of a node's API: it lets a request through to a gRPC service only if its caller may make it.
+//!
+//! Everything that a client can make the node hold is bounded, and each kind of client has seats of its own,
+//! so that strangers cannot crowd out a reader, nor a reader the owner.
+
+mod seats;
+
+use std::convert::Infallible;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use ashlar_formats::signed::{self, PublicKey};
+use ashlar_formats::text::printable;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http2;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tonic::Status;
+use tonic::body::Body;
+use tower::{Service, ServiceExt};
+
+pub use self::seats::{Seat, Seats};
+use crate::access::{self, Access, Caller, Refusal};
+use crate::identity::Identity;
+use crate::tls;
+
+const HANDSHAKES: usize = 128;
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// Connections that stay only to be told why they are refused.
+const REFUSED: usize = 16;
+const REFUSED_TIME: Duration = Duration::from_secs(5);
+/// For each kind of access.
+const CONNECTIONS: usize = 32;
+const STREAMS: u32 = 8;
+const HEADER_SIZE: u32 = 8 << 10;
+const BUFFER_SIZE: u32 = 64 << 10;
+const REQUEST_TIME: Duration = Duration::from_secs(20);
+const READING_REQUEST_SIZE: usize = 4 << 10;
+const REQUEST_SIZE: usize = signed::MAX_SIZE + READING_REQUEST_SIZE;
+const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// How soon an open connection ends once its certificate has expired.
+const EXPIRY_CHECK: Duration = Duration::from_secs(5);
+const SECONDS_BETWEEN_LOGGED_REFUSALS: u64 = 10;
+
+/// A gRPC service, or a router of several. Each request has its [`Caller`] among its extensions.
+pub trait Grpc:
+    Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + Sync
+    + 'static
+{
+}
+
+impl<S> Grpc for S where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static
+{
+}
+
+struct Door<S> {
+    service: S,
+    owners: Vec<PublicKey>,
+    refused: Seats<IpAddr>,
+    /// By [`Access`].
+    admitted: [Seats<PublicKey>; 3],
+    last_logged_refusal: AtomicU64,
+}
+
+/// Serves until it is dropped, always with the latest `identity`. Connections wait until there is one.
+pub async fn serve(
+    listener: TcpListener,
+    mut identity: watch::Receiver<Option<Identity>>,
+    owners: Vec<PublicKey>,
+    service: impl Grpc,
+) -> io::Result<()> {
+    let door = Arc::new(Door {
+        service,
+        owners,
+        refused: Seats::new(REFUSED),
+        admitted: std::array::from_fn(|_| Seats::new(CONNECTIONS)),
+        last_logged_refusal: AtomicU64::new(0),
+    });
+    let handshakes = Seats::new(HANDSHAKES);
+    loop {
+        let config = identity.borrow_and_update().as_ref().map(tls::server);
+        let acceptor = config.transpose().map_err(io::Error::other)?.map(TlsAcceptor::from);
+        let accept = async {
+            let Some(acceptor) = acceptor else { return std::future::pending().await };
+            loop {
+                let (socket, peer) = accept(&listener).await;
+                let seat = handshakes.take(network_of(peer));
+                let (door, handshake) = (door.clone(), timeout(HANDSHAKE_TIME, acceptor.accept(socket)));
+                tokio::spawn(async move {
+                    if let Some(Ok(Ok(stream))) = seat.during(handshake).await {
+                        door.attend(stream, peer).await;
+                    }
+                });
+            }
+        };
+        tokio::select! {
+            biased;
+            changed = identity.changed() => changed.map_err(io::Error::other)?,
+            () = accept => {}
+        }
+    }
+}
+
+/// The next connection. Those already accepted get a turn first, however many more are waiting.
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+    loop {
+        tokio::task::yield_now().await;
+        match listener.accept().await {
+            Ok((socket, peer)) => {
+                // Without it, replies are only slower.
+                let _ = socket.set_nodelay(true);
+                return (socket, SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+            }
+            // The client has given up, or descriptors have run out for now.
+            Err(_) => sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// What one machine may have all of: an IPv4 address, or an IPv6 /64.
+pub fn network_of(peer: SocketAddr) -> IpAddr {
+    match peer.ip() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+        address => address,
+    }
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl<S: Grpc> Door<S> {
+    async fn attend(self: Arc<Self>, stream: TlsStream<TcpStream>, peer: SocketAddr) {
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
+        let caller = access::identify(certificate.map(AsRef::as_ref), &self.owners);
+        let is_welcome = |caller: &&Caller| caller.may(Access::ReadOnly, now()).is_ok();
+        let seat = match caller.as_ref().ok().filter(is_welcome) {
+            Some(caller) => self.admitted[caller.access as usize].take(caller.key),
+            None => self.refused.take(network_of(peer)),
+        };
+        let overstayed = async {
+            while caller.as_ref().ok().filter(is_welcome).is_some() {
+                sleep(EXPIRY_CHECK).await;
+            }
+            sleep(REFUSED_TIME).await;
+        };
+        let answer = hyper::service::service_fn(|request| {
+            let (door, caller) = (self.clone(), caller.clone());
+            async move {
+                Ok::<_, Infallible>(
+                    door.answer(request, caller, peer).await.unwrap_or_else(Status::into_http),
+                )
+            }
+        });
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .max_concurrent_streams(STREAMS)
+            .max_header_list_size(HEADER_SIZE)
+            .initial_stream_window_size(BUFFER_SIZE)
+            .initial_connection_window_size(2 * BUFFER_SIZE)
+            .max_send_buf_size(BUFFER_SIZE as usize)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(stream), answer);
+        // However a connection ends, that is its client's business.
+        tokio::select! {
+            _ = seat.during(connection) => {}
+            () = overstayed => {}
+        }
+    }
+
+    async fn answer(
+        &self,
+        request: Request<Incoming>,
+        caller: Result<Caller, Refusal>,
+        peer: SocketAddr,
+    ) -> Result<Response<Body>, Status> {
+        let (mut head, body) = request.into_parts();
+        let needed = access::needed(head.uri.path());
+        let allowed = caller.and_then(|caller| caller.may(needed, now()).map(|()| caller));
+        let caller = allowed.inspect_err(|refusal| self.log_refusal(peer, refusal))?;
+        let limit = if needed == Access::ReadOnly { READING_REQUEST_SIZE } else { REQUEST_SIZE };
+        let body = read_whole(body, limit).await?;
+        if needed != Access::ReadOnly {
+            log::info!("{caller} at {} calls {}", peer.ip(), printable(head.uri.path()));
+        }
+        head.extensions.insert(caller);
+        let Ok(response) = self.service.clone().oneshot(Request::from_parts(head, body)).await;
+        Ok(response)
+    }
+
+    /// Strangers must not be able to push the node's own lines out of its log.
+    fn log_refusal(&self, peer: SocketAddr, refusal: &Refusal) {
+        if self.last_logged_refusal.load(Ordering::Relaxed).abs_diff(now()) >= SECONDS_BETWEEN_LOGGED_REFUSALS
+        {
+            self.last_logged_refusal.store(now(), Ordering::Relaxed);
+            log::warn!("refused {}: {refusal}", peer.ip());
+        }
+    }
+}
+
+/// Tonic limits each message, but would read any number of them, for any length of time.
+async fn read_whole(body: Incoming, limit: usize) -> Result<Body, Status> {
+    let read = async {
+        let (mut body, mut bytes) = (Limited::new(body, limit), Vec::new());
+        // Copied, because the smallest frame could keep a whole receive buffer alive.
+        while let Some(frame) = body.frame().await {
+            bytes.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
+        }
+        Ok::<_, tower::BoxError>(bytes)
+    };
+    match timeout(REQUEST_TIME, read).await {
+        Ok(Ok(bytes)) => Ok(Body::new(Full::new(bytes.into()))),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => {
+            Err(Status::resource_exhausted(format!("the request is larger than {limit} bytes")))
+        }
+        Ok(Err(error)) => Err(Status::cancelled(format!("the request broke off: {error}"))),
+        Err(_) => Err(Status::deadline_exceeded(format!("the request did not end within {REQUEST_TIME:?}"))),
+    }
+}

@@ -1,0 +1,196 @@
+//! The node's gRPC service: each method checks its request and passes it to init.
+//!
+//! Who may call what is settled before a request gets here. Nothing here touches /var, so the API answers
+//! when that is locked or full.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use ashlar_api::access::Caller;
+use ashlar_api::tonic::{self, Status};
+use ashlar_api::v1::node_server::{self, NodeServer};
+use ashlar_api::v1::reseal_request::Step;
+use ashlar_api::{server, v1};
+use ashlar_formats::control::{LogQuery, LogRecord, Power, Request};
+use ashlar_formats::node_config::{ConfigRequest, ConfigStatus, TRIAL};
+use ashlar_formats::signed::Envelope;
+use ashlar_formats::storage::{DiskReport, RecoveryKey, Reseal, StorageRequest, WrappedKey};
+use ashlar_formats::units::Span;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use rustix::time::{ClockId, clock_gettime};
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+use crate::init::{self, PROMPTLY};
+use crate::{Node, host, metrics};
+
+/// For each kind of access.
+const LOG_READERS: usize = 16;
+/// Unlocking or repairing a volume checks its file system.
+const STORAGE_TIME: Duration = Duration::from_secs(3600);
+
+type Asked<T> = tonic::Request<T>;
+type Answer<T> = Result<tonic::Response<T>, Status>;
+
+pub async fn run(node: Arc<Node>) -> Result<()> {
+    let listener = host::listen(node.api_address)?;
+    let (keys, owners) = (node.key.subscribe(), node.image.trust.owner.clone());
+    let log_readers = std::array::from_fn(|_| Arc::new(Semaphore::new(LOG_READERS)));
+    Ok(server::serve(listener, keys, owners, NodeServer::new(Service { node, log_readers })).await?)
+}
+
+struct Service {
+    node: Arc<Node>,
+    /// By kind of access.
+    log_readers: [Arc<Semaphore>; 3],
+}
+
+impl From<init::Error> for Status {
+    fn from(error: init::Error) -> Self {
+        match error {
+            init::Error::Refused(cause) => Self::failed_precondition(cause),
+            error => Self::unavailable(error.to_string()),
+        }
+    }
+}
+
+fn answer<T>(message: T) -> Answer<T> {
+    Ok(tonic::Response::new(message))
+}
+
+fn done(message: impl Into<String>) -> Answer<v1::Done> {
+    answer(v1::Done { message: message.into() })
+}
+
+impl Service {
+    async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Status> {
+        Ok(self.node.init.call(request, PROMPTLY).await?)
+    }
+
+    async fn ask_storage<T: DeserializeOwned>(&self, request: StorageRequest) -> Result<T, Status> {
+        Ok(self.node.init.call(Request::Storage(request), STORAGE_TIME).await?)
+    }
+
+    async fn change_storage(&self, request: StorageRequest) -> Answer<v1::Done> {
+        done(self.ask_storage::<String>(request).await?)
+    }
+
+    fn expect_shutdown(&self, then: v1::Power) -> Result<Power, Status> {
+        let power = match then {
+            v1::Power::Reboot => Power::Reboot,
+            v1::Power::Off => Power::Off,
+            v1::Power::Unspecified => {
+                return Err(Status::invalid_argument("say whether to reboot or power off"));
+            }
+        };
+        self.node.owes_answer.store(true, Ordering::Relaxed);
+        Ok(power)
+    }
+}
+
+#[tonic::async_trait]
+impl node_server::Node for Service {
+    async fn get_status(&self, _: Asked<v1::GetStatusRequest>) -> Answer<v1::NodeStatus> {
+        let uptime = clock_gettime(ClockId::Boottime);
+        answer(v1::NodeStatus {
+            time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            uptime_ms: uptime.tv_sec.unsigned_abs() * 1000 + uptime.tv_nsec.unsigned_abs() / 1_000_000,
+            boot_id: self.node.host.kernel_file("/proc/sys/kernel/random/boot_id").trim().into(),
+            ..self.node.init.status().await?.into()
+        })
+    }
+
+    type GetLogsStream = BoxStream<'static, Result<v1::LogRecord, Status>>;
+
+    async fn get_logs(&self, asked: Asked<v1::GetLogsRequest>) -> Answer<Self::GetLogsStream> {
+        let caller = asked.extensions().get::<Caller>().ok_or_else(|| Status::internal("no caller"))?;
+        let place = self.log_readers[caller.access as usize].clone().try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!("{LOG_READERS} clients are reading the log already; stop one"))
+        })?;
+        let v1::GetLogsRequest { source, boots_ago, lines, follow } = asked.into_inner();
+        let query = Request::Logs(LogQuery { source, boots_ago, lines, follow });
+        let records = self.node.init.follow::<LogRecord>(query).await?;
+        let records = stream::try_unfold((records, place), |(mut records, place)| async {
+            Ok(records.next().await?.map(|record| (record.into(), (records, place))))
+        });
+        answer(records.boxed())
+    }
+
+    async fn get_config(&self, _: Asked<v1::GetConfigRequest>) -> Answer<v1::GetConfigResponse> {
+        let json = self.ask::<serde_json::Value>(Request::WatchConfig).await?.to_string();
+        answer(v1::GetConfigResponse { json })
+    }
+
+    async fn get_metrics(&self, _: Asked<v1::GetMetricsRequest>) -> Answer<v1::GetMetricsResponse> {
+        answer(v1::GetMetricsResponse { text: metrics::page(&self.node).await? })
+    }
+
+    async fn list_disks(&self, _: Asked<v1::ListDisksRequest>) -> Answer<v1::ListDisksResponse> {
+        let disks: Vec<DiskReport> = self.ask_storage(StorageRequest::Disks).await?;
+        answer(v1::ListDisksResponse { disks: disks.into_iter().map(Into::into).collect() })
+    }
+
+    async fn restart_service(&self, asked: Asked<v1::RestartServiceRequest>) -> Answer<v1::Done> {
+        let service = asked.into_inner().service;
+        self.ask::<()>(Request::Restart { service: service.clone() }).await?;
+        done(format!("restarting {service}"))
+    }
+
+    async fn shut_down(&self, asked: Asked<v1::ShutDownRequest>) -> Answer<v1::Done> {
+        let power = self.expect_shutdown(asked.get_ref().then())?;
+        self.ask::<()>(Request::Power(power)).await?;
+        done(if power == Power::Off { "the node is powering off" } else { "the node is rebooting" })
+    }
+
+    async fn try_config(&self, asked: Asked<v1::TryConfigRequest>) -> Answer<v1::Done> {
+        let envelope = Envelope::parse(&asked.get_ref().signed_config)
+            .map_err(|error| Status::invalid_argument(format!("the config is refused: {error}")))?;
+        self.ask::<()>(Request::Config(ConfigRequest::Try(envelope))).await?;
+        done(format!("the config is on trial, and is undone unless confirmed within {TRIAL}"))
+    }
+
+    async fn confirm_config(&self, asked: Asked<v1::ConfirmConfigRequest>) -> Answer<v1::ConfigStatus> {
+        let confirm = Request::Config(ConfigRequest::Confirm { serial: asked.get_ref().serial });
+        answer(self.node.init.call::<ConfigStatus>(confirm, STORAGE_TIME).await?.into())
+    }
+
+    async fn get_recovery_key(
+        &self,
+        asked: Asked<v1::GetRecoveryKeyRequest>,
+    ) -> Answer<v1::GetRecoveryKeyResponse> {
+        let disk = asked.into_inner().disk;
+        let wrapped: WrappedKey = self.ask_storage(StorageRequest::RecoveryKey { disk }).await?;
+        let encrypted_key = wrapped.ciphertext().map_err(|error| Status::data_loss(error.to_string()))?;
+        answer(v1::GetRecoveryKeyResponse { encrypted_key })
+    }
+
+    async fn unlock(&self, asked: Asked<v1::UnlockRequest>) -> Answer<v1::Done> {
+        let v1::UnlockRequest { disk, recovery_key } = asked.into_inner();
+        let key =
+            recovery_key.try_into().map_err(|_| Status::invalid_argument("a recovery key is 32 bytes"))?;
+        self.change_storage(StorageRequest::Unlock { disk, key: RecoveryKey(key) }).await
+    }
+
+    async fn reseal(&self, asked: Asked<v1::ResealRequest>) -> Answer<v1::Done> {
+        let reseal = match asked.into_inner().step {
+            Some(Step::NextBootWithinSeconds(seconds)) => {
+                Reseal::NextBoot { valid_for: Span::seconds(seconds) }
+            }
+            Some(Step::AddPolicyKey(pem)) => Reseal::AddPolicyKey { pem },
+            Some(Step::Finish(_)) => Reseal::Finish,
+            None => return Err(Status::invalid_argument("say which step of resealing is meant")),
+        };
+        self.change_storage(StorageRequest::Reseal(reseal)).await
+    }
+
+    async fn repair(&self, asked: Asked<v1::RepairRequest>) -> Answer<v1::Done> {
+        self.change_storage(StorageRequest::Repair { disk: asked.into_inner().disk }).await
+    }
+
+    async fn reset(&self, asked: Asked<v1::ResetRequest>) -> Answer<v1::Done> {
+        let then = self.expect_shutdown(asked.get_ref().then())?;
+        self.change_storage(StorageRequest::Reset { disks: asked.get_ref().disks, then }).await
+    }
+}

@@ -1,25 +1,107 @@
-//! Commands: node.
+//! `ashlar node`: operates one node through its API.
+//!
+//! Whatever a node sends is shown through `printable`, so that it cannot act on the operator's terminal.
 
-use std::path::Path;
-use std::time::SystemTime;
+mod apply;
+mod certificate;
+mod logs;
+mod pins;
+mod session;
+mod sign;
+mod status;
+mod storage;
+mod support;
+mod terminal;
 
-use ashlar_formats::node_config::SignedConfig;
-use ashlar_formats::signed::Envelope;
-use ashlar_image_builder::keys;
-use ashlar_image_builder::manifest::{Plan, read_node_config};
+use std::process::ExitCode;
 
-#[derive(clap::Subcommand)]
-pub enum Command {}
+use anyhow::Result;
+use ashlar_api::v1;
+use clap::Subcommand;
 
-pub fn run(_context: &super::Context, command: Command) -> anyhow::Result<std::process::ExitCode> {
-    match command {}
+use self::session::{Session, Target};
+pub(crate) use self::sign::sign_config;
+use super::Context;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Operate a running node
+    #[command(subcommand)]
+    Node(Box<Action>),
 }
 
-/// Reads, checks and signs a node config for the project's image. It supersedes any that was signed earlier.
-pub(super) fn sign_config(context: &super::Context, path: &Path) -> anyhow::Result<Envelope> {
-    let plan = Plan::load(&context.dir)?;
-    let config = read_node_config(path, &plan.role_names())?;
-    let serial = SystemTime::UNIX_EPOCH.elapsed()?.as_millis().try_into()?;
-    let signed = SignedConfig { image: plan.manifest.name, serial, config };
-    Ok(Envelope::sign(&signed, &keys::owner_key(&context.dir)?)?)
+#[derive(Subcommand)]
+pub enum Action {
+    /// Show the version, boot, storage, links, roles and services
+    Status(Target),
+    /// Print the log of services, init and the kernel
+    Logs(logs::Logs),
+    /// Stop a service and start it again
+    Restart {
+        service: String,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// List the disks, with what a node config can choose them by
+    Disks(Target),
+    /// Stop the services and reboot
+    Reboot(Target),
+    /// Stop the services and power off
+    Poweroff(Target),
+    /// Change the node config, without a reboot. A change that cuts you off is undone after a minute
+    Apply(apply::Apply),
+    /// Open a locked volume with its recovery key, and seal it anew
+    Unlock(storage::Unlock),
+    /// Prepare for a change of firmware, dbx or keys, or move to a new policy key
+    Reseal(storage::Reseal),
+    /// Print the recovery key of an encrypted volume
+    RecoveryKey(storage::ShowKey),
+    /// Mend a damaged file system. Damaged files may be lost
+    Repair(storage::Repair),
+    /// Destroy the node's keys and everything in /var
+    Reset(storage::Reset),
+    /// Write one archive of status, config and logs, with no keys in it
+    Support(support::Support),
+    /// Check and sign a node config, for an ESP or fw_cfg
+    Sign(sign::Sign),
+    /// Issue a certificate that lets someone else operate this project's nodes
+    Certificate(certificate::Certificate),
+}
+
+pub fn run(context: &Context, Command::Node(action): Command) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match runtime.block_on(act(context, *action)) {
+        Err(error) if !error.is::<terminal::ReaderGone>() => Err(error),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+async fn act(context: &Context, action: Action) -> Result<()> {
+    match action {
+        Action::Status(target) => status::show(context, &target).await,
+        Action::Logs(logs) => logs.run(context).await,
+        Action::Restart { service, target } => {
+            let mut node = Session::open(context, &target).await?.client;
+            let done = session::promptly(node.restart_service(v1::RestartServiceRequest { service })).await?;
+            terminal::done(context, &done.message)
+        }
+        Action::Disks(target) => storage::list_disks(context, &target).await,
+        Action::Reboot(target) => shut_down(context, &target, v1::Power::Reboot).await,
+        Action::Poweroff(target) => shut_down(context, &target, v1::Power::Off).await,
+        Action::Apply(apply) => apply.run(context).await,
+        Action::Unlock(unlock) => unlock.run(context).await,
+        Action::Reseal(reseal) => reseal.run(context).await,
+        Action::RecoveryKey(show) => show.run(context).await,
+        Action::Repair(repair) => repair.run(context).await,
+        Action::Reset(reset) => reset.run(context).await,
+        Action::Support(support) => support.run(context).await,
+        Action::Sign(sign) => sign.run(context),
+        Action::Certificate(certificate) => certificate.run(context),
+    }
+}
+
+async fn shut_down(context: &Context, target: &Target, then: v1::Power) -> Result<()> {
+    let mut node = Session::open(context, target).await?.client;
+    let done = session::promptly(node.shut_down(v1::ShutDownRequest { then: then.into() })).await?;
+    terminal::done(context, &done.message)
 }

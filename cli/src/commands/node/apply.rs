@@ -1,0 +1,132 @@
+//! `ashlar node apply`: puts a config on trial, and confirms it only over a connection made afterwards.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use ashlar_api::tonic::Code;
+use ashlar_api::{client, v1};
+use ashlar_formats::node_config::{NodeConfig, TRIAL};
+use futures_util::future::select_all;
+use serde_json::json;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+
+use super::pins::{self, Pin};
+use super::session::{self, Session, Target, explain, is_from_node};
+use super::{sign, terminal};
+use crate::commands::Context;
+
+/// Time for the node to act on the config. A connection made sooner might still use the old network.
+const SETTLE: Duration = Duration::from_secs(5);
+/// For the answer to the trial, and for each new connection.
+const ATTEMPT: Duration = Duration::from_secs(10);
+const MOST_ADDRESSES: usize = 16;
+
+#[derive(clap::Args)]
+pub struct Apply {
+    /// The whole node config, in TOML. What it leaves out goes back to the default
+    file: PathBuf,
+    /// Where the node will be afterwards, if that is not among the config's static addresses
+    #[arg(long, value_name = "NODE")]
+    new_address: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Apply {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let told = self.new_address.as_deref().map(session::resolve).transpose()?;
+        let mut node = Session::open(context, &self.target).await?;
+        let mut signed = sign::read(&node.project, &self.file)?;
+        let status = node.status().await?;
+        // Whoever signed the last one may have had a clock that was ahead of this one.
+        let held = status.config.unwrap_or_default().serial;
+        signed.serial = signed.serial.max(held.checked_add(1).context("the node's serial can go no higher")?);
+        let request = v1::TryConfigRequest { signed_config: sign::sign(&node.project, &signed)?.to_bytes() };
+
+        let own = status.network.unwrap_or_default().addresses;
+        let mut places = vec![(node.pinned_as.clone(), node.address)];
+        places.extend(told.iter().flat_map(|(name, found)| found.iter().map(|at| (Some(name.clone()), *at))));
+        places.extend(moves(node.address, &own, &signed.config).map(|at| (Some(at.to_string()), at)));
+
+        let began = Instant::now();
+        // No answer is no failure: the config may have taken the node's address away first.
+        if let Ok(Err(status)) = timeout(ATTEMPT, node.client.try_config(request)).await
+            && is_from_node(&status)
+        {
+            return Err(explain(status));
+        }
+        terminal::note("the config is on trial; connecting again to confirm it");
+        sleep(SETTLE).await;
+        let attempts = places.iter().map(|(_, address)| Box::pin(confirm(&node, *address, signed.serial)));
+        let Ok((kept, reached, _)) = timeout_at(began + TRIAL.0 + ATTEMPT, select_all(attempts)).await else {
+            let tried: Vec<_> = places.iter().map(|(_, address)| address.to_string()).collect();
+            bail!(
+                "the node did not confirm the config at {}, so it goes back to the one it had; see `ashlar node \
+                 status`. If the config moves the node, say where to with --new-address",
+                tried.join(" or ")
+            );
+        };
+        let (kept, (name, address)) = (kept?, &places[reached]);
+        if let (Some(old), Some(new), false) = (&node.pinned_as, name, node.key.temporary)
+            && old != new
+        {
+            let confirmed = pins::get(old)?.is_some_and(|pin| pin.confirmed);
+            pins::set(new, Some(Pin { fingerprint: node.key.fingerprint.to_string(), confirmed }))?;
+        }
+        kept.warnings.iter().for_each(|warning| terminal::note(&format!("warning: {warning}")));
+        if context.json {
+            return terminal::json(
+                &json!({ "serial": kept.serial, "address": address, "warnings": kept.warnings }),
+            );
+        }
+        terminal::line(&format!("the node at {address} keeps config {}", kept.serial))
+    }
+}
+
+/// The static addresses that the config gives the node. They are of no use if it is reached through a
+/// forwarded port, which shows in its not having the address that was used.
+fn moves(used: SocketAddr, own: &[String], config: &NodeConfig) -> impl Iterator<Item = SocketAddr> {
+    let is_direct = own.contains(&used.ip().to_string());
+    let links = config.network.links.values().filter(move |link| is_direct && !link.disabled);
+    let addresses = links.flat_map(|link| &link.addresses).map(|address| -> IpAddr { address.0.addr() });
+    let others = addresses.filter(move |address| *address != used.ip()).take(MOST_ADDRESSES);
+    others.map(move |address| SocketAddr::new(address, used.port()))
+}
+
+/// Tries until the same node answers at `address`.
+async fn confirm(node: &Session, address: SocketAddr, serial: u64) -> Result<v1::ConfigStatus> {
+    loop {
+        let next = Instant::now() + Duration::from_secs(1);
+        let connect = client::connect(address, Some(&node.identity), &node.key.fingerprint);
+        if let Ok(Ok(mut client)) = timeout(ATTEMPT, connect).await {
+            match timeout(2 * ATTEMPT, client.confirm_config(v1::ConfirmConfigRequest { serial })).await {
+                Ok(Ok(kept)) => return Ok(kept.into_inner()),
+                Ok(Err(status)) if is_from_node(&status) && status.code() != Code::Unavailable => {
+                    return Err(explain(status).context("the config is not kept"));
+                }
+                _ => {}
+            }
+        }
+        sleep_until(next).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_static_addresses_are_tried_only_where_the_node_is_reached_directly() {
+        let link = "match.driver = 'igb'\naddresses = ['192.0.2.7/24', '192.0.2.8/24', '2001:db8::8/64']";
+        let config = toml::from_str(&format!("[network.links.uplink]\n{link}")).unwrap();
+        let tried = |used: &str| {
+            let own = ["192.0.2.7".into()];
+            let moves = moves(used.parse().unwrap(), &own, &config);
+            moves.map(|address| address.to_string()).collect::<Vec<_>>()
+        };
+        assert_eq!(tried("192.0.2.7:7443"), ["192.0.2.8:7443", "[2001:db8::8]:7443"]);
+        assert_eq!(tried("127.0.0.1:40000"), [""; 0]);
+    }
+}

@@ -1,0 +1,81 @@
+//! `ashlar node certificate`: lets someone without the owner's key operate nodes, for a time.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use ashlar_api::access::{Access, date};
+use ashlar_api::identity::{Grant, issue};
+use ashlar_formats::text::{NAME_RULE, is_name};
+use ashlar_formats::units::Span;
+use ashlar_image_builder::keys;
+use serde_json::json;
+use zeroize::Zeroizing;
+
+use super::terminal::{self, IfThere};
+use crate::commands::Context;
+
+/// 2026-01-01. This program is not that old, so a clock that says so is wrong.
+const EARLIEST_TIME: u64 = 1_767_225_600;
+/// A certificate cannot be taken back, short of changing the owner's key.
+const LONGEST: Span = Span::seconds(366 * 86_400);
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("access").required(true))]
+pub struct Certificate {
+    /// Whose it is. Nodes log this name with each change that it makes
+    name: String,
+    /// It may do everything but sign configs, obtain recovery keys and reseal
+    #[arg(long, group = "access")]
+    admin: bool,
+    /// It may read status, logs, config, metrics and disks
+    #[arg(long, group = "access")]
+    read_only: bool,
+    /// How long it lasts, at most 366d
+    #[arg(long, default_value = "30d", value_name = "TIME")]
+    expires: Span,
+    /// The file for the certificate and its private key. Without it: NAME.key
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Certificate {
+    pub fn run(self, context: &Context) -> Result<()> {
+        ensure!(is_name(&self.name), "{:?} cannot name a certificate; {NAME_RULE}", self.name);
+        let expires = expiry(terminal::now_ms() / 1000, self.expires)?;
+        let access = if self.admin { Access::Admin } else { Access::ReadOnly };
+        let grant = Grant { name: &self.name, access, expires };
+        let pem = Zeroizing::new(issue(&keys::owner_key(&context.dir)?, &grant)?);
+        let file = self.output.unwrap_or_else(|| format!("{}.key", self.name).into());
+        terminal::write_private(&file, pem.as_bytes(), IfThere::Refuse)?;
+        let (file, access, expires) = (file.to_string_lossy(), access.name(), date(expires));
+        if context.json {
+            return terminal::json(&json!({ "file": file, "access": access, "expires": expires }));
+        }
+        terminal::line(&format!(
+            "{file}: {access} until {expires}; it holds a private key, so hand it over safely"
+        ))
+    }
+}
+
+fn expiry(now: u64, lasts: Span) -> Result<u64> {
+    ensure!(
+        now >= EARLIEST_TIME,
+        "this machine's clock says {}, which cannot be right; set it first",
+        date(now)
+    );
+    ensure!((Span::seconds(1)..=LONGEST).contains(&lasts), "give --expires from 1s to {LONGEST}");
+    Ok(now + lasts.0.as_secs())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_certificate_is_dated_from_a_bad_clock_or_lasts_for_ever() {
+        let day = Span::seconds(86_400);
+        assert!(expiry(946_684_800, day).unwrap_err().to_string().contains("2000-01-01"));
+        assert!(expiry(EARLIEST_TIME, "367d".parse().unwrap()).is_err());
+        assert_eq!(expiry(EARLIEST_TIME, day).unwrap(), EARLIEST_TIME + 86_400);
+    }
+}

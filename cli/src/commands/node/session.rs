@@ -1,0 +1,256 @@
+//! Finds the node that `--node` names, makes sure of its key, and connects as the owner or with a certificate.
+
+use std::error::Error;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use ashlar_api::client::{self, Client};
+use ashlar_api::identity::{Identity, NodeKey};
+use ashlar_api::tonic::{Response, Status};
+use ashlar_api::{Fingerprint, v1};
+use ashlar_formats::image::API_PORT;
+use ashlar_formats::text::printable;
+use ashlar_image_builder::{keys, manifest};
+use futures_util::future::select_ok;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::pins::{self, Certainty, Pin, Verdict};
+use super::terminal::{ask, note, read_key_file};
+use crate::commands::Context;
+use crate::vm::store;
+
+const ANSWER_TIME: Duration = Duration::from_secs(60);
+/// How far a VM's console may lag behind its API.
+const CONSOLE_TIME: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The node: the name of one of your VMs, or an address or host name, with :PORT if that is not 7443
+    #[arg(long, short, env = "ASHLAR_NODE", value_name = "NODE")]
+    pub node: String,
+    #[command(flatten)]
+    pub trust: Trust,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct Trust {
+    /// The key fingerprint on the node's console. No other key is accepted, and this one is pinned
+    #[arg(long)]
+    fingerprint: Option<Fingerprint>,
+    /// Use a file from `ashlar node certificate` instead of the project's owner key
+    #[arg(long, env = "ASHLAR_CERTIFICATE", value_name = "FILE")]
+    certificate: Option<PathBuf>,
+}
+
+pub struct Session {
+    pub client: Client,
+    pub address: SocketAddr,
+    pub identity: Identity,
+    pub key: NodeKey,
+    /// Where the keys for this node are.
+    pub project: PathBuf,
+    /// What its key is pinned under. None for a VM.
+    pub pinned_as: Option<String>,
+}
+
+impl Session {
+    pub async fn open(context: &Context, target: &Target) -> Result<Self> {
+        Self::open_sure(context, target, Certainty::Pinned).await
+    }
+
+    pub async fn open_sure(context: &Context, target: &Target, needed: Certainty) -> Result<Self> {
+        let (name, trust) = (target.node.trim(), &target.trust);
+        let vm = store::lookup(name)?;
+        let project = match &vm {
+            Some(vm) if context.dir == Path::new(".") && vm.project.exists() => vm.project.clone(),
+            _ => context.dir.clone(),
+        };
+        let identity = trust.identity(&project)?;
+        let (address, key, pinned_as) = match vm {
+            Some(vm) => (vm.api, key_of_vm(name, vm.api, trust).await?, None),
+            None => {
+                let (pinned_as, addresses) = resolve(name)?;
+                let ask = |address| {
+                    Box::pin(async move { client::key_at(address).await.map(|key| (address, key)) })
+                };
+                let ((address, key), _) = select_ok(addresses.into_iter().map(ask)).await?;
+                trust.settle(&pinned_as, &key, needed)?;
+                (address, key, Some(pinned_as))
+            }
+        };
+        let client = client::connect(address, Some(&identity), &key.fingerprint).await?;
+        Ok(Self { client, address, identity, key, project, pinned_as })
+    }
+
+    pub async fn reconnect(&mut self) -> Result<()> {
+        self.client = client::connect(self.address, Some(&self.identity), &self.key.fingerprint).await?;
+        Ok(())
+    }
+
+    pub async fn status(&mut self) -> Result<v1::NodeStatus> {
+        promptly(self.client.get_status(v1::GetStatusRequest {})).await
+    }
+}
+
+impl Trust {
+    fn identity(&self, project: &Path) -> Result<Identity> {
+        if let Some(file) = &self.certificate {
+            let identity = Identity::from_pem(&read_key_file(file)?);
+            return identity.with_context(|| format!("cannot use {}", file.display()));
+        }
+        let key = keys::owner_key(project).with_context(|| match project.join(manifest::FILE).exists() {
+            true => "without the owner's key, give a certificate with --certificate",
+            false => "name the node's project with -C, or give a certificate with --certificate",
+        })?;
+        Ok(Identity::owner(&key)?)
+    }
+
+    /// Whether the operator has named this very key. It is an error if they have named another.
+    fn names(&self, key: &NodeKey) -> Result<bool> {
+        let Some(given) = &self.fingerprint else { return Ok(false) };
+        let shown = &key.fingerprint;
+        ensure!(given == shown, "the node's key is {shown}, not {given}; check the address, and its console");
+        Ok(true)
+    }
+
+    /// Fails unless `key` may be trusted. Pins it, if it is to last.
+    fn settle(&self, node: &str, key: &NodeKey, needed: Certainty) -> Result<()> {
+        let pin = pins::get(node)?;
+        let confirmed = match pins::judge(key, pin.as_ref(), needed) {
+            _ if self.names(key)? => true,
+            Verdict::Trusted => return Ok(()),
+            verdict => confirm(node, key, &verdict)?,
+        };
+        let new = Pin { fingerprint: key.fingerprint.to_string(), confirmed };
+        if !key.temporary && pin.as_ref() != Some(&new) {
+            pins::set(node, Some(new))?;
+            note(&format!("pinned the key {} for {node}", key.fingerprint));
+        }
+        Ok(())
+    }
+}
+
+/// Whether the operator confirmed the key. Without that, only a first contact goes on.
+fn confirm(node: &str, key: &NodeKey, verdict: &Verdict) -> Result<bool> {
+    let situation = match (verdict, key.temporary) {
+        (Verdict::Changed, false) => {
+            "is not the pinned one: the node was reset, or something else answers there"
+        }
+        (Verdict::Changed, true) => {
+            "is not the pinned one: the node's storage is not open, or something else answers there"
+        }
+        (Verdict::Unconfirmed, _) => "is not confirmed, and this command would send it a secret",
+        (_, true) => "is a temporary one, and is not confirmed",
+        (_, false) => "is new here, and is not confirmed",
+    };
+    let situation = format!("the key of {node}, {}, {situation}", key.fingerprint);
+    let cure = "read the fingerprint from the node's console, and give it with --fingerprint";
+    match ask(&format!("{situation}. Does the node's console show the same fingerprint? [y/N]"))?.as_deref() {
+        Some("y" | "yes") => Ok(true),
+        Some(_) => bail!("the key is not confirmed, so nothing was sent"),
+        None if *verdict == Verdict::FirstContact => {
+            note(&format!("warning: {situation}; {cure}"));
+            Ok(false)
+        }
+        None => bail!("{situation}; {cure}"),
+    }
+}
+
+/// A VM's console is a file on this machine, so the key that it shows needs no one's word.
+async fn key_of_vm(name: &str, api: SocketAddr, trust: &Trust) -> Result<NodeKey> {
+    let deadline = Instant::now() + CONSOLE_TIME;
+    loop {
+        let key = client::key_at(api).await.with_context(|| format!("the VM {name} does not answer"))?;
+        let on_console = store::lookup(name)?.and_then(|vm| vm.fingerprint?.parse().ok());
+        if trust.names(&key)? || on_console.as_ref() == Some(&key.fingerprint) {
+            return Ok(key);
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "the console of the VM {name} does not show its key, {}",
+            key.fingerprint
+        );
+        sleep(Duration::from_millis(200)).await;
+    }
+}
+
+/// The host in its plainest spelling, and the port.
+fn split(node: &str) -> Option<(String, u16)> {
+    let node = node.trim().trim_start_matches("https://").trim_end_matches('/').to_ascii_lowercase();
+    let bare = node.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(&node);
+    if let Ok(address) = bare.parse::<IpAddr>() {
+        return Some((address.to_string(), API_PORT));
+    }
+    if let Ok(address) = node.parse::<SocketAddr>() {
+        return Some((address.ip().to_string(), address.port()));
+    }
+    let (host, port) = match node.split_once(':') {
+        Some((host, port)) => (host, port.parse().ok()?),
+        None => (&*node, API_PORT),
+    };
+    let is_plain = host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+    // The resolver would read "10.0.1" as 10.0.0.1, and "010.0.0.1" as 8.0.0.1.
+    (is_plain && host.contains(|c: char| c.is_ascii_alphabetic())).then(|| (host.into(), port))
+}
+
+/// The name to pin the node's key under, and at least one address.
+pub fn resolve(node: &str) -> Result<(String, Vec<SocketAddr>)> {
+    let (host, port) = split(node).with_context(|| {
+        format!("{node:?} is not a node; write it like 192.0.2.7, [2001:db8::7]:7443 or rack1")
+    })?;
+    let addresses: Vec<_> = (&*host, port).to_socket_addrs().into_iter().flatten().collect();
+    ensure!(
+        !addresses.is_empty(),
+        "{host} is neither one of your VMs (`ashlar vm list`) nor a known host name"
+    );
+    Ok((if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }, addresses))
+}
+
+/// Whether the node itself said this, rather than the connection failing.
+pub fn is_from_node(status: &Status) -> bool {
+    status.source().is_none()
+}
+
+pub fn explain(status: Status) -> anyhow::Error {
+    let message = printable(status.message());
+    match is_from_node(&status) {
+        true if message.is_empty() => anyhow!("the node refused: {}", status.code()),
+        true => anyhow!("the node says: {message}"),
+        false => anyhow!("the connection to the node was lost ({message})"),
+    }
+}
+
+/// The answer to a call that may take as long as a disk does. A node that has gone is still noticed.
+pub async fn patiently<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    call.await.map(Response::into_inner).map_err(explain)
+}
+
+pub async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    timeout(ANSWER_TIME, patiently(call))
+        .await
+        .map_err(|_| anyhow!("the node did not answer within {ANSWER_TIME:?}"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_a_node_has_one_pin() {
+        for (typed, host, port) in [
+            (" 192.0.2.7 ", "192.0.2.7", API_PORT),
+            ("https://192.0.2.7:81/", "192.0.2.7", 81),
+            ("2001:DB8:0::7", "2001:db8::7", API_PORT),
+            ("[2001:db8::7]", "2001:db8::7", API_PORT),
+            ("[2001:db8::7]:81", "2001:db8::7", 81),
+            ("Rack1.Example:81", "rack1.example", 81),
+        ] {
+            assert_eq!(split(typed), Some((host.into(), port)), "{typed}");
+        }
+        for typed in ["", "10.0.1", "010.0.0.1", "rack1:", "rack1:70000", "a b", "192.0.2.7/24"] {
+            assert_eq!(split(typed), None, "{typed}");
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! `ashlar node status`: whatever is wrong comes first.
+
+use anyhow::{Context as _, Result};
+use ashlar_api::access::date;
+use ashlar_api::v1::NodeStatus;
+use ashlar_formats::network::LinkStatus;
+use ashlar_formats::node_config::ConfigSource;
+use ashlar_formats::status::{Phase, ServiceStatus, Status};
+use ashlar_formats::storage::{Usage, VolumeState};
+use ashlar_formats::text::printable;
+use serde_json::Value;
+
+use super::session::{Session, Target};
+use super::terminal::{self, columns};
+use crate::commands::Context;
+
+pub async fn show(context: &Context, target: &Target) -> Result<()> {
+    let status = Session::open(context, target).await?.status().await?;
+    if !context.json {
+        return describe(&status)?.iter().try_for_each(|line| terminal::line(line));
+    }
+    let mut whole: serde_json::Map<String, Value> = serde_json::from_str(&status.json)?;
+    whole.insert("time".into(), status.time.into());
+    whole.insert("uptime_ms".into(), status.uptime_ms.into());
+    whole.insert("boot_id".into(), status.boot_id.into());
+    terminal::json(&whole)
+}
+
+pub fn describe(answer: &NodeStatus) -> Result<Vec<String>> {
+    let status: Status = serde_json::from_str(&answer.json)
+        .context("the node is newer than this ashlar; use a newer one, or --json")?;
+    let state = match &status {
+        Status { shutting_down: true, .. } => "shutting down",
+        Status { ready: true, .. } => "ready",
+        _ => "not ready",
+    };
+    let mut lines = vec![format!("{}: {state}", status.network.hostname)];
+    lines.extend(status.failures.values().map(|cause| format!("failed: {cause}")));
+    let warnings =
+        status.storage.warnings.iter().chain(&status.network.problems).chain(&status.config.warnings);
+    lines.extend(warnings.map(|warning| format!("warning: {warning}")));
+    lines.push(String::new());
+    lines.extend(columns(&facts(&status, answer)));
+    table(
+        &mut lines,
+        ["LINK", "STATE", "KIND", "MAC", "MTU", "ADDRESSES"],
+        status.network.links.iter().map(link),
+    );
+    table(&mut lines, ["SERVICE", "STATE", "RESTARTS", "DETAIL"], status.services.iter().map(service));
+    for (name, service) in status.services.iter().filter(|(_, service)| !service.state.is_healthy()) {
+        lines.extend(service.last_output.iter().map(|line| format!("  {name} last wrote: {line}")));
+    }
+    table(&mut lines, ["BOOT PHASE", "FROM", "TOOK"], status.boot.phases.iter().map(phase));
+    Ok(lines.iter().map(|line| printable(line).into()).collect())
+}
+
+fn table<const N: usize>(lines: &mut Vec<String>, head: [&str; N], rows: impl Iterator<Item = [String; N]>) {
+    let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
+    if rows.len() > 1 {
+        lines.push(String::new());
+        lines.extend(columns(&rows));
+    }
+}
+
+fn list(items: &[impl ToString]) -> String {
+    let items: Vec<_> = items.iter().map(ToString::to_string).collect();
+    if items.is_empty() { "none".into() } else { items.join(", ") }
+}
+
+fn facts(status: &Status, answer: &NodeStatus) -> Vec<[String; 2]> {
+    let Status { boot, config, storage, clock, .. } = status;
+    let place = boot.slot.map_or(boot.mode.name().into(), |slot| format!("slot {slot:?}"));
+    let secure = if boot.secure_boot { "on" } else { "off" };
+    let minutes = answer.uptime_ms / 60_000;
+    let up = format!("up {}d {}h {}m", minutes / 1440, minutes / 60 % 24, minutes % 60);
+    let origin = match config.source {
+        ConfigSource::Image => "the image's own".into(),
+        source => {
+            format!("{} from {source}{}", config.serial, if config.on_trial { ", on trial" } else { "" })
+        }
+    };
+    let synchronised = match (&clock.server, &clock.detail) {
+        (Some(server), _) if clock.synchronised => format!("synchronised with {server}"),
+        (_, Some(detail)) => format!("from {}, not synchronised: {detail}", clock.source),
+        _ => format!("from {}, not synchronised", clock.source),
+    };
+    let mut facts = vec![
+        ["version".into(), format!("{} {}", status.image, status.version)],
+        ["boot".into(), format!("{place}, Secure Boot {secure}, Linux {}, {up}", boot.kernel)],
+        ["machine".into(), list(&config.machine)],
+        ["config".into(), origin],
+        ["roles".into(), list(&status.roles)],
+        ["clock".into(), format!("{}, {synchronised}", date(answer.time))],
+        ["watchdog".into(), list(boot.watchdog.as_slice())],
+        ["dns".into(), list(&status.network.dns)],
+    ];
+    // A cause that is among the failures has been shown already.
+    let volume = |state: VolumeState, encrypted: bool, usage: Option<Usage>, cause: &Option<String>| {
+        let cause =
+            cause.clone().filter(|cause| !status.failures.values().any(|shown| shown.contains(cause)));
+        let encrypted = if encrypted { "encrypted" } else { "not encrypted" };
+        let parts = [Some(format!("{state}, {encrypted}")), usage.map(|usage| usage.to_string()), cause];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    };
+    let state = volume(storage.state, storage.encrypted, storage.usage, &storage.cause);
+    facts.push(["storage".into(), if storage.in_memory { format!("in memory, {state}") } else { state }]);
+    facts.extend(
+        storage.weak_slot_expires.map(|end| ["weak key slot".into(), format!("until {}", date(end))]),
+    );
+    if !storage.policy_keys.is_empty() {
+        facts.push(["policy keys".into(), list(&storage.policy_keys)]);
+    }
+    for (name, disk) in &storage.disks {
+        let state = volume(disk.state, disk.encrypted, disk.usage, &disk.cause);
+        facts.push([format!("disk {name}"), format!("{}: {state}", disk.mount.display())]);
+    }
+    facts
+}
+
+fn link(link: &LinkStatus) -> [String; 6] {
+    let LinkStatus { name, state, kind, mac, mtu, addresses, gateways, .. } = link;
+    let via = if gateways.is_empty() { String::new() } else { format!(" via {}", list(gateways)) };
+    [
+        name.clone(),
+        state.to_string(),
+        kind.to_string(),
+        mac.to_string(),
+        mtu.to_string(),
+        list(addresses) + &via,
+    ]
+}
+
+fn service((name, service): (&String, &ServiceStatus)) -> [String; 4] {
+    let detail = service.detail.clone().or(service.last_exit.map(|exit| format!("last {exit}")));
+    [name.clone(), service.state.to_string(), service.restarts.to_string(), detail.unwrap_or_default()]
+}
+
+fn phase(Phase { name, start_ms, end_ms }: &Phase) -> [String; 3] {
+    let seconds = |ms: u64| format!("{:.2}s", ms as f64 / 1e3);
+    [name.clone(), seconds(*start_ms), seconds(end_ms.saturating_sub(*start_ms))]
+}

@@ -1,0 +1,204 @@
+//! The commands for a node's disks and their keys.
+//!
+//! A recovery key is sent only to a node whose own key the operator has confirmed.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ashlar_api::v1::{self, reseal_request};
+use ashlar_formats::storage::{DEFAULT_RESEAL_SPAN, RecoveryKey, WrappedKey};
+use ashlar_formats::units::{ByteSize, Span};
+use ashlar_image_builder::keys;
+use serde_json::json;
+use zeroize::Zeroizing;
+
+use super::pins::{self, Certainty};
+use super::session::{Session, Target, Trust, patiently, promptly};
+use super::terminal::{self, read_key_file};
+use crate::commands::Context;
+
+pub async fn list_disks(context: &Context, target: &Target) -> Result<()> {
+    let mut node = Session::open(context, target).await?.client;
+    let disks = patiently(node.list_disks(v1::ListDisksRequest {})).await?.disks;
+    if context.json {
+        return terminal::json(&disks);
+    }
+    let mut rows =
+        vec![["NAME", "SIZE", "TRANSPORT", "MODEL", "SERIAL", "WWN", "USE", "CONTENTS"].map(String::from)];
+    rows.extend(disks.into_iter().map(|disk| {
+        let (name, size, transport) =
+            (Some(disk.name), Some(ByteSize(disk.size).to_string()), Some(disk.transport));
+        [name, size, transport, disk.model, disk.serial, disk.wwn, disk.used_as, disk.contents]
+            .map(|cell| cell.unwrap_or_else(|| "-".into()))
+    }));
+    terminal::columns(&rows).iter().try_for_each(|line| terminal::line(line))
+}
+
+/// Anyone can encrypt to the owner, backups included. So nothing but a well-formed key comes out of this.
+fn decrypt(project: &Path, encrypted: &[u8]) -> Result<RecoveryKey> {
+    let plain = age::decrypt(&keys::recovery_identity(project)?, encrypted)
+        .context("the project's keys/recovery.key does not decrypt this recovery key")?;
+    Ok(str::from_utf8(&Zeroizing::new(plain)).unwrap_or_default().parse()?)
+}
+
+async fn fetch_key(node: &mut Session, disk: Option<String>) -> Result<RecoveryKey> {
+    let answer = promptly(node.client.get_recovery_key(v1::GetRecoveryKeyRequest { disk })).await?;
+    decrypt(&node.project, &answer.encrypted_key)
+}
+
+#[derive(clap::Args)]
+pub struct ShowKey {
+    /// A data disk, instead of the state volume
+    #[arg(long, value_name = "NAME", conflicts_with = "from")]
+    disk: Option<String>,
+    /// Read it from a disk or an image of one, instead of asking a node
+    #[arg(long, value_name = "DEVICE")]
+    from: Option<PathBuf>,
+    /// The node: the name of one of your VMs, or an address or host name
+    #[arg(long, short, env = "ASHLAR_NODE", required_unless_present = "from")]
+    node: Option<String>,
+    #[command(flatten)]
+    trust: Trust,
+}
+
+impl ShowKey {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let key = match self.from {
+            Some(path) => {
+                let read = || anyhow::Ok(WrappedKey::from_disk(&mut File::open(&path)?)?.ciphertext()?);
+                decrypt(&context.dir, &read().with_context(|| format!("cannot read {}", path.display()))?)?
+            }
+            None => {
+                let target = Target { node: self.node.unwrap_or_default(), trust: self.trust };
+                fetch_key(&mut Session::open(context, &target).await?, self.disk).await?
+            }
+        };
+        let key = key.passphrase();
+        if context.json { terminal::json(&json!({ "recovery_key": key })) } else { terminal::line(&key) }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Unlock {
+    /// A data disk, instead of the state volume
+    #[arg(long, value_name = "NAME")]
+    disk: Option<String>,
+    /// A file with the recovery key, or - for stdin. Without it, the key is fetched and decrypted
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Unlock {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let read = |file: &Path| {
+            read_key_file(file)?.parse().with_context(|| format!("cannot use {}", file.display()))
+        };
+        let given: Option<RecoveryKey> = self.key_file.as_deref().map(read).transpose()?;
+        let mut node = Session::open_sure(context, &self.target, Certainty::Confirmed).await?;
+        let key = match given {
+            Some(key) => key,
+            None => fetch_key(&mut node, self.disk.clone()).await?,
+        };
+        let request = v1::UnlockRequest { disk: self.disk, recovery_key: key.0.into() };
+        terminal::done(context, &patiently(node.client.unlock(request)).await?.message)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Reseal {
+    /// Let the next boot open the disk despite a change of firmware, dbx or keys, if it comes within this
+    /// time. This is the default, for 24h
+    #[arg(long = "for", value_name = "TIME", group = "step")]
+    within: Option<Span>,
+    /// Also let in images whose PCR policy is signed by this public key, in PEM
+    #[arg(long, value_name = "FILE", group = "step")]
+    policy_key: Option<PathBuf>,
+    /// Seal to this boot and this image's policy key alone, which locks out images with another
+    #[arg(long, group = "step")]
+    finish: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Reseal {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let step = match &self.policy_key {
+            Some(file) => {
+                let pem = read_key_file(file)?;
+                ensure!(
+                    !pem.contains("PRIVATE KEY"),
+                    "{} is a private key; give its public half",
+                    file.display()
+                );
+                reseal_request::Step::AddPolicyKey(pem.replace("\r\n", "\n"))
+            }
+            None if self.finish => reseal_request::Step::Finish(reseal_request::Finish {}),
+            None => reseal_request::Step::NextBootWithinSeconds(
+                self.within.unwrap_or(DEFAULT_RESEAL_SPAN).0.as_secs(),
+            ),
+        };
+        let mut node = Session::open(context, &self.target).await?.client;
+        terminal::done(
+            context,
+            &patiently(node.reseal(v1::ResealRequest { step: Some(step) })).await?.message,
+        )
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Repair {
+    /// A data disk, instead of the state volume
+    #[arg(long, value_name = "NAME")]
+    disk: Option<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Repair {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let mut node = Session::open(context, &self.target).await?.client;
+        terminal::done(context, &patiently(node.repair(v1::RepairRequest { disk: self.disk })).await?.message)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Reset {
+    /// Destroy what is on the data disks too
+    #[arg(long)]
+    disks: bool,
+    /// Power off afterwards, instead of rebooting
+    #[arg(long)]
+    poweroff: bool,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Reset {
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let mut node = Session::open(context, &self.target).await?;
+        if !self.yes {
+            let name = node.status().await?.network.unwrap_or_default().hostname;
+            let what = if self.disks { "in /var and on the data disks" } else { "in /var" };
+            let harm = format!("this destroys the keys and everything {what} of {name} at {}", node.address);
+            match terminal::ask(&format!("{harm}. To go on, type its host name:"))? {
+                Some(typed) if !typed.is_empty() && typed == name.to_lowercase() => {}
+                Some(_) => bail!("that is not its host name, so nothing was changed"),
+                None => bail!("{harm}; give --yes if that is meant"),
+            }
+            // The operator may have thought for longer than a connection lasts.
+            node.reconnect().await?;
+        }
+        let then = if self.poweroff { v1::Power::Off } else { v1::Power::Reboot };
+        let done =
+            patiently(node.client.reset(v1::ResetRequest { disks: self.disks, then: then.into() })).await?;
+        // The node comes back with a new key.
+        node.pinned_as.map_or(Ok(()), |name| pins::set(&name, None))?;
+        terminal::done(context, &done.message)
+    }
+}

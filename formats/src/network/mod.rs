@@ -4,6 +4,7 @@
 //! gave it, which follows the order of probing.
 
 mod check;
+pub mod dhcp4;
 mod names;
 mod status;
 

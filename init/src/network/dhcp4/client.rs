@@ -6,10 +6,10 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use ashlar_formats::network::Mac;
+use ashlar_formats::network::dhcp4::{Message, code, kind};
 use tokio::time::Instant;
 
 use super::lease::{Lease, WANTED_OPTIONS};
-use super::message::{Message, code, kind};
 use crate::network::clients::{Dice, Event};
 use crate::network::offer::{Offer, is_host};
 

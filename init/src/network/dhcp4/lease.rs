@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use ashlar_formats::network::dhcp4::{Message, code};
 use ashlar_formats::network::{MAX_SEARCH_DOMAINS, is_domain, is_hostname};
 use ipnet::{IpNet, Ipv4Net};
 use tokio::time::Instant;
 
-use super::message::{Message, code};
 use crate::network::offer::{Offer, domains, is_host, servers};
 
 /// The classless routes come before the routers, as RFC 3442 asks.

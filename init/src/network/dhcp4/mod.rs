@@ -2,7 +2,6 @@
 
 mod client;
 mod lease;
-mod message;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -11,10 +10,11 @@ use std::io;
 use std::net::Ipv4Addr;
 
 use ashlar_formats::network::Mac;
+pub use ashlar_formats::network::dhcp4::Message;
+use ashlar_formats::network::dhcp4::kind;
 use tokio::time::Instant;
 
 use self::client::{Client, Outgoing};
-pub use self::message::Message;
 use self::socket::Socket;
 use super::clients::{Dice, Event, Port, until};
 use super::offer::Source;
@@ -84,7 +84,7 @@ pub struct Probe {
 
 impl Probe {
     pub fn open(link: u32, mac: Mac, options: impl IntoIterator<Item = (u8, Vec<u8>)>) -> io::Result<Self> {
-        let mut question = Message::new(message::kind::DISCOVER, Dice::new().roll(), mac);
+        let mut question = Message::new(kind::DISCOVER, Dice::new().roll(), mac);
         question.wants_broadcast = true;
         question.options.extend(options);
         Ok(Self { socket: Socket::open(link)?, question })

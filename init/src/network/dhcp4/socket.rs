@@ -8,12 +8,11 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::num::NonZeroU32;
 use std::os::fd::OwnedFd;
 
+use ashlar_formats::network::dhcp4::Message;
 use nix::libc;
 use socket2::{Domain, SockAddr, SockAddrStorage, SockFilter, SockRef, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-
-use super::message::Message;
 
 const SERVER_PORT: u16 = 67;
 const CLIENT_PORT: u16 = 68;

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
+use ashlar_formats::network::dhcp4::{Message, code, kind};
 use ashlar_formats::network::{Mac, is_domain, is_hostname};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
@@ -11,7 +12,6 @@ use tokio::time::Instant;
 
 use super::client::{Client, Outgoing};
 use super::lease::{Lease, WANTED_OPTIONS};
-use super::message::{Message, code, kind};
 use crate::network::clients::{Dice, Event};
 use crate::network::offer::Offer;
 

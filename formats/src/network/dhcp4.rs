@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use ashlar_formats::network::Mac;
+use super::Mac;
 
 pub mod code {
     pub const SUBNET_MASK: u8 = 1;
@@ -33,8 +33,10 @@ pub mod kind {
     pub const DISCOVER: u8 = 1;
     pub const OFFER: u8 = 2;
     pub const REQUEST: u8 = 3;
+    pub const DECLINE: u8 = 4;
     pub const ACK: u8 = 5;
     pub const NAK: u8 = 6;
+    pub const RELEASE: u8 = 7;
 }
 
 const PAD: u8 = 0;
@@ -57,6 +59,8 @@ pub struct Message {
     pub offered: Ipv4Addr,
     /// `siaddr`: the server to boot from.
     pub next_server: Ipv4Addr,
+    /// `giaddr`: the relay that passed the message on.
+    pub relay: Ipv4Addr,
     pub mac: Mac,
     /// The boot file's name, unchecked.
     pub file: Vec<u8>,
@@ -73,6 +77,7 @@ impl Message {
             client: Ipv4Addr::UNSPECIFIED,
             offered: Ipv4Addr::UNSPECIFIED,
             next_server: Ipv4Addr::UNSPECIFIED,
+            relay: Ipv4Addr::UNSPECIFIED,
             mac,
             file: Vec::new(),
             // An Ethernet frame's worth, less the IP and UDP headers.
@@ -110,9 +115,7 @@ impl Message {
         bytes.extend(self.seconds.to_be_bytes());
         bytes.extend([u8::from(self.wants_broadcast) << 7, 0]);
         bytes.extend(
-            [self.client, self.offered, self.next_server, Ipv4Addr::UNSPECIFIED]
-                .iter()
-                .flat_map(Ipv4Addr::octets),
+            [self.client, self.offered, self.next_server, self.relay].iter().flat_map(Ipv4Addr::octets),
         );
         bytes.extend(self.mac.0);
         bytes.resize(108, 0);
@@ -158,6 +161,7 @@ impl Message {
             client: word(12).into(),
             offered: word(16).into(),
             next_server: word(20).into(),
+            relay: word(24).into(),
             mac: Mac(*fixed[28..].first_chunk()?),
             file: file.iter().copied().take_while(|byte| *byte != 0).collect(),
             options,
@@ -204,10 +208,11 @@ mod tests {
         fn a_message_survives_the_wire(
             transaction: u32,
             offered: [u8; 4],
+            relay: [u8; 4],
             file in vec(1..=255u8, 0..127),
             options in btree_map(60..255u8, vec(any::<u8>(), 0..600), 0..4),
         ) {
-            let mut message = Message { offered: offered.into(), file, ..Message::new(2, transaction, Mac([9; 6])) };
+            let mut message = Message { offered: offered.into(), relay: relay.into(), file, ..Message::new(2, transaction, Mac([9; 6])) };
             message.options.extend(options);
             prop_assert_eq!(Message::decode(&message.encode()), Some(message));
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ashlar_formats::service::{Restart, ServiceSpec};
 use ashlar_formats::status::{Exit, ServiceState, ServiceStatus, Status};
-use ashlar_formats::storage::VolumeState;
+use ashlar_formats::storage::{DataDisk, VolumeState};
 use rustix::process::Signal;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -49,12 +49,16 @@ pub struct Service {
 }
 
 /// What a service has to wait for, if anything.
-fn obstacle(name: &str, spec: &ServiceSpec, status: &Status) -> Option<String> {
+fn obstacle(name: &str, spec: &ServiceSpec, status: &Status, disks: &[DataDisk]) -> Option<String> {
     if name != ROLE_MANAGER && status.storage.state != VolumeState::Mounted {
         return Some("waiting for storage".into());
     }
     if name != ROLE_MANAGER && !status.clock.restored {
         return Some("waiting for the saved time to be read".into());
+    }
+    // Or it would write to the mount point, on the wrong disk.
+    if let Some(disk) = status.storage.awaited(disks).filter(|_| name != ROLE_MANAGER) {
+        return Some(format!("waiting for the disk {}", disk.name));
     }
     let is_healthy =
         |other: &String| status.services.get(other).is_some_and(|other| other.state.is_healthy());
@@ -164,7 +168,11 @@ impl Service {
     async fn prepare(&self) -> Result<Sandbox> {
         let mut status = self.node.status.subscribe();
         loop {
-            let Some(obstacle) = obstacle(&self.name, &self.spec, &status.borrow_and_update()) else { break };
+            let config = self.node.config.borrow().clone();
+            let Some(obstacle) = obstacle(&self.name, &self.spec, &status.borrow_and_update(), &config.disks)
+            else {
+                break;
+            };
             self.enter(ServiceState::Waiting, Some(obstacle));
             status.changed().await?;
         }
@@ -218,14 +226,14 @@ mod tests {
     fn a_service_waits_for_storage_and_then_for_those_before_it() {
         let spec = ServiceSpec { after: vec!["db".into()], ..ServiceSpec::default() };
         let mut status = Status::default();
-        assert_eq!(obstacle(ROLE_MANAGER, &ServiceSpec::default(), &status), None);
-        assert_eq!(obstacle("app", &spec, &status).unwrap(), "waiting for storage");
+        assert_eq!(obstacle(ROLE_MANAGER, &ServiceSpec::default(), &status, &[]), None);
+        assert_eq!(obstacle("app", &spec, &status, &[]).unwrap(), "waiting for storage");
         (status.storage.state, status.clock.restored) = (VolumeState::Mounted, true);
         for (state, waits) in
             [(ServiceState::Starting, true), (ServiceState::Failed, true), (ServiceState::Finished, false)]
         {
             status.services.insert("db".into(), ServiceStatus { state, ..ServiceStatus::default() });
-            assert_eq!(obstacle("app", &spec, &status).is_some(), waits);
+            assert_eq!(obstacle("app", &spec, &status, &[]).is_some(), waits);
         }
     }
 }

@@ -1,5 +1,209 @@
-//! The installer.
+//! The installer: puts the running image on a disk, and starts that disk.
+//!
+//! ```text
+//! survey the disks → choice (or ask) → kit → write → boot_entry → reboot
+//! ```
+//!
+//! Nothing is remembered between runs but what the disks and the firmware hold, so a run that is cut off, or
+//! fails, is simply made again.
 
-pub async fn run(_node: std::sync::Arc<crate::node::Node>) -> anyhow::Result<()> {
+mod boot_entry;
+mod choice;
+mod enrol;
+mod keyboard;
+mod kit;
+mod survey;
+mod write;
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ashlar_formats::control::Power;
+use ashlar_formats::disk::{self, DiskInfo, ESP_NUMBER, Table};
+use ashlar_formats::image::ESP_NODE_CONFIG;
+use ashlar_formats::install::{ESP_RECORD, RECORD_FORMAT, Record};
+use ashlar_formats::netboot::Stage;
+use rustix::fs::OFlags;
+use tokio::time::{Instant, sleep_until};
+
+use self::boot_entry::Menu;
+use self::choice::{Action, Disk, Doubt, Wishes};
+use self::keyboard::Keyboard;
+use self::kit::Kit;
+use crate::node::{Node, Origin};
+use crate::{config, console, devices, duty};
+
+const PART: &str = "install";
+/// The disks are taken to be all there once none has appeared for this long. USB disks take over a second.
+const QUIET: Duration = Duration::from_secs(3);
+const SETTLE_LIMIT: Duration = Duration::from_secs(300);
+/// How long a disk that the firmware's entry or the config names may be late.
+const PATIENCE: Duration = Duration::from_secs(20);
+const FIRMWARE_LIMIT: Duration = Duration::from_secs(120);
+/// The root may be on a management controller's virtual CD, far away.
+const WRITE_LIMIT: Duration = Duration::from_secs(6 * 3600);
+
+fn say(line: &str) {
+    console::say(&format!("ashlar: installer: {line}"));
+}
+
+async fn report(node: &Node, stage: Stage, line: &str) {
+    say(line);
+    if let Origin::Network(session) = &node.origin {
+        session.report(stage, line).await;
+    }
+}
+
+/// Runs in every boot.
+pub async fn run(node: Arc<Node>) -> Result<()> {
+    let outcome = enrol_or_install(&node).await;
+    match &outcome {
+        Ok(()) => node.recover(PART),
+        Err(error) => node.fail(PART, &format!("{error:#}")),
+    }
+    outcome
+}
+
+async fn enrol_or_install(node: &Arc<Node>) -> Result<()> {
+    if matches!(node.origin, Origin::Network(_)) && enrol::if_wanted(node).await? {
+        report(node, Stage::Enrolling, "the Secure Boot keys are enrolled; restarting").await;
+        node.shut_down(Power::Reboot);
+    } else if node.is_installing() {
+        let menu = duty::blocking("reading the firmware's boot entries", FIRMWARE_LIMIT, Menu::read).await?;
+        let disk = act(node, &menu).await?;
+        let (name, booted) = (node.image.name.clone(), disk.clone());
+        let enter = move || {
+            let table = Table::read(&mut File::open(booted.device())?, booted.sector_size)?;
+            menu.boot_next(&name, table.partition(ESP_NUMBER).context("it has no ESP")?, booted.sector_size)
+        };
+        // With no entry, a restart could lead back here for ever.
+        duty::blocking("making a boot entry", FIRMWARE_LIMIT, enter).await.with_context(|| {
+            format!(
+                "{} is installed, but must be started by hand: remove the installer and restart",
+                disk.name
+            )
+        })?;
+        report(node, Stage::Installed, &format!("restarting into {disk}")).await;
+        node.shut_down(Power::Reboot);
+    }
     Ok(())
+}
+
+fn slot_size(node: &Node) -> u64 {
+    disk::slot_size(node.image.slot_size, node.args.root.size())
+}
+
+/// Decides, or asks, until there is an installation to boot, and gives its disk.
+async fn act(node: &Arc<Node>, menu: &Menu) -> Result<DiskInfo> {
+    let config = node.config.borrow().install.clone();
+    let wishes = Wishes {
+        config: &config,
+        least_size: disk::least_disk_size(slot_size(node)),
+        boot_entry: menu.our_esp(),
+    };
+    let (mut changes, deadline) = (devices::changes(), Instant::now() + PATIENCE);
+    loop {
+        devices::settled(QUIET, SETTLE_LIMIT).await;
+        changes.mark_unchanged();
+        let disks = survey::disks(node).await?;
+        let verdict = choice::choose(&disks, &wishes);
+        let is_late = match &verdict {
+            // Otherwise a blank data disk could be taken while the system's own is still spinning up.
+            Ok(Action::Install(_)) => {
+                wishes.boot_entry.is_some()
+                    && !config.disk.is_unique()
+                    && disks.iter().all(|d| d.installation().is_none())
+            }
+            Ok(Action::Boot(_)) => false,
+            Err(doubt) => matches!(doubt, Doubt::NoMatch(_)),
+        };
+        if is_late && Instant::now() < deadline {
+            tokio::select! { _ = changes.changed() => {}, () = sleep_until(deadline) => {} }
+            continue;
+        }
+        let action = match verdict {
+            Ok(action) => action,
+            Err(doubt) => {
+                let mut keyboard = Keyboard::open();
+                ask(node, &disks, &doubt, &wishes);
+                tokio::select! {
+                    action = answer(&mut keyboard, &disks, wishes.least_size) => action,
+                    () = other_disks(node, &disks) => continue,
+                }
+            }
+        };
+        node.recover(PART);
+        return match action {
+            Action::Install(disk) => {
+                install(node, disk, config.reinstall.count()).await.map(|()| disk.info.clone())
+            }
+            Action::Boot(disk) => {
+                say(&format!("{} holds an installation, which is kept", disk.info.name));
+                if let Some(done) = disk.installation().filter(|_| config.reinstall.count() > 0) {
+                    say(&format!(
+                        "to reinstall, name it in install.disk and set install.reinstall above {}",
+                        done.reinstalls
+                    ));
+                }
+                Ok(disk.info.clone())
+            }
+        };
+    }
+}
+
+/// Waits until a disk has come or gone.
+async fn other_disks(node: &Arc<Node>, known: &[Disk]) {
+    let mut changes = devices::changes();
+    while survey::disks(node).await.is_ok_and(|disks| disks == known) {
+        let _ = changes.changed().await;
+    }
+}
+
+fn ask(node: &Node, disks: &[Disk], doubt: &Doubt, wishes: &Wishes) {
+    say(if disks.is_empty() { "this machine shows no disk" } else { "this machine has these disks:" });
+    disks.iter().for_each(|disk| say(&format!("  {}", disk.describe(wishes.least_size))));
+    // Whoever wrote a rule, or boots from a server, may not be at the console.
+    if wishes.config.disk.is_empty() && matches!(node.origin, Origin::Medium { .. }) {
+        say(&doubt.to_string());
+    } else {
+        node.fail(PART, &doubt.to_string());
+    }
+    say(choice::QUESTION);
+}
+
+async fn answer<'a>(keyboard: &mut Keyboard, disks: &'a [Disk], least_size: u64) -> Action<'a> {
+    loop {
+        match choice::interpret(&keyboard.line().await, disks, least_size) {
+            Ok(action) => return action,
+            Err(problem) => say(&format!("{problem}; {}", choice::QUESTION)),
+        }
+    }
+}
+
+async fn install(node: &Arc<Node>, disk: &Disk, reinstall: u32) -> Result<()> {
+    let (name, version) = (&node.image.name, &node.image.version);
+    report(node, Stage::Installing, &format!("installing {name} {version} on {}", disk.info)).await;
+    let mut files = Kit::open(node).await?.files().await?;
+    files.extend(config::envelope().map(|config| (ESP_NODE_CONFIG.into(), config.to_bytes())));
+    let earlier = disk.installation().map(|found| found.reinstalls).filter(|&count| count != u32::MAX);
+    let record = Record { format: RECORD_FORMAT, reinstall: reinstall.max(earlier.unwrap_or(0)) };
+    files.push((ESP_RECORD.into(), serde_json::to_vec(&record)?));
+    let job = write::Job { root: node.args.root, slot_size: slot_size(node), epoch: node.image.epoch, files };
+
+    let (what, node, disk) = (format!("installing on {}", disk.info.name), node.clone(), disk.clone());
+    let write = move || {
+        let exclusive = OFlags::EXCL.bits().cast_signed();
+        let mut target =
+            File::options().read(true).write(true).custom_flags(exclusive).open(disk.info.device())?;
+        // A disk that was plugged in meanwhile may have been given the same name.
+        let is_same = DiskInfo::read(Path::new("/sys"), &disk.info.name).as_ref() == Some(&disk.info)
+            && survey::holds(&target, disk.info.sector_size, &node.image)? == disk.holds;
+        ensure!(is_same, "the disk has changed since it was chosen");
+        job.write(File::open(&node.root_device)?, &mut target, disk.info.sector_size, &say)
+    };
+    duty::blocking(&what, WRITE_LIMIT, write).await
 }

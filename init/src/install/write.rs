@@ -1,0 +1,223 @@
+//! Writes an installation to a disk.
+//!
+//! ```text
+//! check the source → mark as unfinished → root, ESP → read both back → partition table → clear the mark
+//! ```
+//!
+//! Wherever this is cut off, the disk is as it was, or counts as blank, or is complete.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+
+use anyhow::{Context, Result, ensure};
+use ashlar_formats::disk::{self, ESP_NUMBER, ESP_START, SLOT_A_START, Table};
+use ashlar_formats::fat;
+use ashlar_formats::release::check_root;
+use ashlar_formats::verity::Root;
+use rustix::fs::{Advice, fadvise};
+use rustix::rand::{GetRandomFlags, getrandom};
+use uuid::{Builder, Uuid};
+
+/// So much is written between syncs, which keeps memory free and the reported progress true.
+const STRIDE: u64 = 32 << 20;
+
+pub trait Device: Read + Write + Seek {
+    /// Returns once all writes are on the disk, and makes later reads come from there.
+    fn settle(&mut self) -> io::Result<()>;
+}
+
+impl Device for File {
+    fn settle(&mut self) -> io::Result<()> {
+        self.sync_all()?;
+        Ok(fadvise(&*self, 0, None, Advice::DontNeed)?)
+    }
+}
+
+pub struct Job {
+    pub root: Root,
+    pub slot_size: u64,
+    pub epoch: u64,
+    /// For the ESP, by path.
+    pub files: Vec<(String, Vec<u8>)>,
+}
+
+fn random_guids() -> Result<impl Iterator<Item = Uuid>> {
+    let mut bytes = [[0; 16]; 8];
+    getrandom(bytes.as_flattened_mut(), GetRandomFlags::empty())?;
+    Ok(bytes.into_iter().map(|bytes| Builder::from_random_bytes(bytes).into_uuid()))
+}
+
+impl Job {
+    /// `source` begins with the root. `say` is told of each step.
+    pub fn write(
+        &self,
+        mut source: impl Read + Seek,
+        target: &mut impl Device,
+        sector_size: u32,
+        say: &dyn Fn(&str),
+    ) -> Result<()> {
+        let (disk_size, root_size) = (target.seek(SeekFrom::End(0))?, self.root.size());
+        let mut guids = random_guids()?;
+        // The layout is complete, so that the first boot keeps the GUID that the boot entry names.
+        let table = Table::image(sector_size, root_size, [Uuid::nil(); 3]).finished(
+            disk_size,
+            self.slot_size,
+            || guids.next().unwrap_or_default(),
+        )?;
+        let volume_id = table.partition(ESP_NUMBER).map_or(0, |esp| esp.guid.as_fields().0);
+
+        say("checking the root");
+        check_root(&mut source, 0, &self.root, &mut |_| ())
+            .context("the installer is damaged, and the disk is untouched")?;
+        disk::mark_unfinished(target, disk_size, Device::settle)?;
+
+        source.rewind()?;
+        target.seek(SeekFrom::Start(SLOT_A_START))?;
+        let mut buffer = vec![0; 1 << 20];
+        for done in (0..root_size).step_by(buffer.len()) {
+            if done % STRIDE == 0 {
+                target.settle()?;
+                say(&format!("writing the root, {}%", done * 100 / root_size));
+            }
+            let chunk = &mut buffer[..usize::try_from(root_size - done)?.min(1 << 20)];
+            source.read_exact(chunk)?;
+            target.write_all(chunk)?;
+        }
+        let options = fat::Options { sector_size, volume_id, epoch: self.epoch };
+        fat::write(&mut *target, ESP_START..SLOT_A_START, options, &self.files)
+            .context("cannot write the ESP")?;
+        target.settle()?;
+
+        say("reading back");
+        const FAULTY: &str = "the disk does not give back what was written; replace it";
+        check_root(&mut *target, SLOT_A_START, &self.root, &mut |_| ()).context(FAULTY)?;
+        for (path, bytes) in &self.files {
+            let found =
+                fat::read(&mut *target, ESP_START..SLOT_A_START, path, bytes.len() as u64).context(FAULTY)?;
+            ensure!(found.as_ref() == Some(bytes), FAULTY);
+        }
+        table.write(target, disk_size, Device::settle)?;
+        ensure!(Table::read(target, sector_size).context(FAULTY)? == table, FAULTY);
+        Ok(disk::clear_marker(target, Device::settle)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Cursor;
+    use std::os::unix::fs::FileExt;
+
+    use ashlar_formats::cmdline::BootMode;
+    use ashlar_formats::image::ESP_RELEASE;
+    use ashlar_formats::install::ESP_RECORD;
+    use ashlar_formats::release::hash_tree;
+    use ashlar_formats::units::{GIB, MIB};
+    use sha2::{Digest, Sha256};
+
+    use super::super::choice::{Holds, Installation};
+    use super::super::kit::tests::{image, manifest};
+    use super::super::survey::holds;
+    use super::*;
+
+    /// A disk that loses power after so many writes, and drops writes to one place without a word.
+    struct Faulty {
+        file: File,
+        writes_left: u32,
+        dead_spot: u64,
+    }
+
+    impl Read for Faulty {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.file.read(buffer)
+        }
+    }
+
+    impl Seek for Faulty {
+        fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+            self.file.seek(to)
+        }
+    }
+
+    impl Write for Faulty {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.writes_left = self.writes_left.checked_sub(1).ok_or(io::ErrorKind::BrokenPipe)?;
+            let written = self.file.write(bytes)?;
+            self.file.write_all_at(&[0], self.dead_spot).map(|()| written)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    impl Device for Faulty {
+        fn settle(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn disk(writes_left: u32, dead_spot: u64) -> Faulty {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(GIB).unwrap();
+        Faulty { file, writes_left, dead_spot }
+    }
+
+    fn job() -> (Job, Cursor<Vec<u8>>) {
+        let (root, tree) = hash_tree(&[Sha256::digest([7; 4096]).into(); 300]);
+        let files = vec![
+            (ESP_RELEASE.into(), manifest(root, BootMode::Disk, 1)),
+            (ESP_RECORD.into(), br#"{"format":1,"reinstall":3}"#.to_vec()),
+        ];
+        (Job { root, slot_size: 8 * MIB, epoch: 0, files }, Cursor::new([vec![7; 300 * 4096], tree].concat()))
+    }
+
+    #[test]
+    fn an_install_that_is_cut_off_anywhere_leaves_a_blank_disk() {
+        let (job, mut source) = job();
+        for writes in 0.. {
+            let mut disk = disk(writes, GIB / 4 * 3);
+            let is_done = job.write(&mut source, &mut disk, 512, &|_| ()).is_ok();
+            let found = holds(&disk.file, 512, &image("demo", 1)).unwrap();
+            if is_done {
+                assert!(writes > 10);
+                return assert!(matches!(
+                    found,
+                    Holds::Installation(Installation { is_ours: true, reinstalls: 3, .. })
+                ));
+            }
+            assert_eq!(found, Holds::Nothing, "after {writes} writes");
+        }
+    }
+
+    #[test]
+    fn an_installation_is_told_by_its_name_key_and_sectors() {
+        let ((job, source), mut disk) = (job(), disk(u32::MAX, GIB / 4 * 3));
+        job.write(source, &mut disk, 4096, &|_| ()).unwrap();
+        let found =
+            |sector_size, name, key| holds(&disk.file, sector_size, &image(name, key)).unwrap().to_string();
+        assert_eq!(found(4096, "demo", 1), "an installation of this image");
+        assert_eq!(found(4096, "demo", 2), "an installation that these keys did not sign");
+        assert_eq!(found(4096, "other", 1), "an installation of the image \"demo\"");
+        assert!(matches!(holds(&disk.file, 512, &image("demo", 1)).unwrap(), Holds::Data(_)));
+    }
+
+    #[test]
+    fn a_damaged_source_is_found_before_any_write() {
+        let ((job, mut source), mut disk) = (job(), disk(1, 0));
+        source.get_mut()[500_000] ^= 1;
+        let error = job.write(source, &mut disk, 512, &|_| ()).unwrap_err();
+        assert!(error.to_string().contains("untouched") && disk.writes_left == 1, "{error:#}");
+    }
+
+    #[test]
+    fn a_disk_that_loses_a_write_is_not_finished() {
+        let ((job, source), mut disk) = (job(), disk(u32::MAX, SLOT_A_START + 9));
+        assert!(
+            job.write(source, &mut disk, 512, &|_| ())
+                .unwrap_err()
+                .to_string()
+                .contains("does not give back")
+        );
+        assert_eq!(holds(&disk.file, 512, &image("demo", 1)).unwrap(), Holds::Nothing);
+    }
+}

@@ -36,7 +36,8 @@ fn builds(images: &[(&str, Image)], rounds: usize) {
     println!("| Build, packages cached | Time | Peak memory | Contents |\n|---|---|---|---|");
     for (name, image) in images {
         let (times, peaks) = (0..rounds).map(|_| build(&image.dir)).unzip();
-        let contents = std::os::unix::fs::MetadataExt::blocks(&fs::metadata(image.out("test.raw")).unwrap()) * 512;
+        let contents =
+            std::os::unix::fs::MetadataExt::blocks(&fs::metadata(image.out("test.raw")).unwrap()) * 512;
         println!("| `{name}` | {:.2} s | {:.0} MB | {} |", median(times), median(peaks), ByteSize(contents));
     }
 }
@@ -46,8 +47,11 @@ fn build(project: &Path) -> (f64, f64) {
     fs::remove_dir_all(project.join("out")).unwrap();
     let report = project.join("time");
     let mut timed = Command::new("/usr/bin/time");
-    succeed(timed.args(["-f", "%e %M", "-o"]).arg(&report).arg(ashlar_path()).arg("-C").arg(project).arg("build"));
-    let figures: Vec<f64> = fs::read_to_string(report).unwrap().split_whitespace().map(|word| word.parse().unwrap()).collect();
+    succeed(
+        timed.args(["-f", "%e %M", "-o"]).arg(&report).arg(ashlar_path()).arg("-C").arg(project).arg("build"),
+    );
+    let figures: Vec<f64> =
+        fs::read_to_string(report).unwrap().split_whitespace().map(|word| word.parse().unwrap()).collect();
     (figures[0], figures[1] * 1024.0 / 1e6)
 }
 

@@ -128,10 +128,18 @@ impl Table {
         Ok(Self { disk_guid: new_guid(), sector_size: self.sector_size, partitions })
     }
 
+    /// Extends partition `number` to the end of a disk that has grown, unless another lies behind it.
+    pub fn grow(&mut self, number: u32, disk_size: u64) {
+        let last = self.partitions.iter_mut().max_by_key(|partition| partition.start);
+        if let Some(last) = last.filter(|last| last.number == number) {
+            last.size = last.size.max(usable_end(disk_size).saturating_sub(last.start));
+        }
+    }
+
     /// The table of a new data disk, with GUIDs for the disk and its one partition.
-    pub fn data(sector_size: u32, disk_size: u64, [disk_guid, guid]: [Uuid; 2]) -> Self {
+    pub fn data(sector_size: u32, disk_size: u64, name: &str, [disk_guid, guid]: [Uuid; 2]) -> Self {
         let size = usable_end(disk_size).saturating_sub(ALIGNMENT);
-        let data = partition(1, DATA_TYPE, guid, ALIGNMENT, size, "ashlar-data");
+        let data = partition(1, DATA_TYPE, guid, ALIGNMENT, size, name);
         Self { disk_guid, sector_size, partitions: vec![Partition { flags: INITIALISING, ..data }] }
     }
 

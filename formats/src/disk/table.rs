@@ -229,7 +229,7 @@ impl Table {
     /// The header's sector, for entries that lie at byte `array`.
     fn header(&self, sectors: u64, entries: &[u8], array: u64, primary: bool) -> Result<Vec<u8>, Error> {
         let block = block_size(self.sector_size)?;
-        let first_usable = if self.owns_first_mib() { ALIGNMENT / block.as_u64() } else { 0 };
+        let first_usable = if primary && array == SPARE_ARRAY { ALIGNMENT / block.as_u64() } else { 0 };
         let mut header = HeaderBuilder::new()
             .primary(primary)
             .disk_guid(self.disk_guid)

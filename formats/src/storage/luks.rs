@@ -17,7 +17,7 @@ pub const CIPHER: &str = "aes-xts-plain64";
 pub const KEY_SIZE: usize = 64;
 pub const SECTOR_SIZE: u64 = 4096;
 /// Where the encrypted data begins.
-pub const DATA_OFFSET: u64 = 16 * MIB;
+pub const DATA_OFFSET: u64 = 2 * MIB;
 /// Of each of the header's two copies, which lie one after the other.
 pub const HEADER_SIZE: usize = 16 << 10;
 /// The version of what Ashlar's tokens hold.

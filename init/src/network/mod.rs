@@ -43,25 +43,42 @@ const NAME_FILES: &str = "/run/ashlar/etc";
 pub async fn run(node: Arc<Node>) -> Result<()> {
     let start = uptime::ms();
     let mut namer = names::Namer::default();
-    reconciler::run(DEVICES.into(), node.config.subscribe(), |config, mut status| {
+    let reconcile = reconciler::run(DEVICES.into(), node.config.subscribe(), |config, mut status| {
         status.hostname = namer.name(config.hostname.as_deref(), &node.image.name, &status);
-        if let Err(error) = set_names(&status) {
+        if let Err(error) = set_names(&node, &status) {
             status.problems.push(format!("{error:#}"));
         }
         if !status.addresses.is_empty() {
             node.end_phase("network", start);
         }
         node.update(|all| all.network = status);
-    })
-    .await
+    });
+    tokio::select! {
+        ended = reconcile => ended,
+        ended = follow_hosts(&node) => ended,
+    }
 }
 
-fn set_names(status: &NetworkStatus) -> Result<()> {
+async fn follow_hosts(node: &Node) -> Result<()> {
+    let mut hosts = node.hosts.subscribe();
+    loop {
+        hosts.changed().await?;
+        let status = node.status.borrow().network.clone();
+        // Before the first pass there is no name yet, and that pass writes the files.
+        if !status.hostname.is_empty()
+            && let Err(error) = set_names(node, &status)
+        {
+            log::warn!("network: {error:#}");
+        }
+    }
+}
+
+fn set_names(node: &Node, status: &NetworkStatus) -> Result<()> {
     let name = status.hostname.as_bytes();
     if rustix::system::uname().nodename().to_bytes() != name {
         rustix::system::sethostname(name).context("cannot set the host name")?;
     }
-    names::write_files(Path::new(NAME_FILES), status)
+    names::write_files(Path::new(NAME_FILES), status, &node.hosts.borrow())
 }
 
 /// The network before there is a root or a config: DHCP and SLAAC on every wired link, as each appears.

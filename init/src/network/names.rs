@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use ashlar_formats::control::Host;
 use ashlar_formats::network::{LinkKind, NetworkStatus, is_domain, is_hostname};
 
 use crate::files;
@@ -50,7 +51,7 @@ fn make_up(image: &str, status: &NetworkStatus) -> String {
     }
 }
 
-fn contents(status: &NetworkStatus) -> [(&'static str, String); 3] {
+fn contents(status: &NetworkStatus, peers: &[Host]) -> [(&'static str, String); 3] {
     let mut resolver = String::new();
     for server in &status.dns {
         let _ = writeln!(resolver, "nameserver {server}");
@@ -63,13 +64,16 @@ fn contents(status: &NetworkStatus) -> [(&'static str, String); 3] {
     let name = &status.hostname;
     let short = name.split_once('.').map(|(short, _)| format!(" {short}")).unwrap_or_default();
     let own = status.addresses.first().copied().unwrap_or([127, 0, 1, 1].into());
-    let hosts = format!("127.0.0.1 localhost\n::1 localhost\n{own} {name}{short}\n");
+    let mut hosts = format!("127.0.0.1 localhost\n::1 localhost\n{own} {name}{short}\n");
+    for peer in peers.iter().filter(|peer| !peer.names.is_empty()) {
+        let _ = writeln!(hosts, "{} {}", peer.address, peer.names.join(" "));
+    }
     [("resolv.conf", resolver), ("hosts", hosts), ("hostname", format!("{name}\n"))]
 }
 
 /// Replaces the files in `folder` that differ. The folder is in memory, so this does not block.
-pub fn write_files(folder: &Path, status: &NetworkStatus) -> Result<()> {
-    for (name, text) in contents(status) {
+pub fn write_files(folder: &Path, status: &NetworkStatus, peers: &[Host]) -> Result<()> {
+    for (name, text) in contents(status, peers) {
         let path = folder.join(name);
         if fs::read(&path).ok().as_deref() != Some(text.as_bytes()) {
             files::replace(&path, text.as_bytes(), 0o644)?;
@@ -105,13 +109,14 @@ mod tests {
     }
 
     #[test]
-    fn the_files_name_the_servers_and_the_node() {
+    fn the_files_name_the_servers_the_node_and_its_peers() {
         let mut status = status(1, "n1.example.net");
         status.dns = vec![[10, 0, 0, 2].into()];
         status.search = vec!["a.test".into(), "b\noptions".into(), "c.test".into()];
-        let [(_, resolver), (_, hosts), (_, hostname)] = contents(&status);
+        let peer = Host { address: [10, 0, 0, 6].into(), names: vec!["n2".into(), "etcd".into()] };
+        let [(_, resolver), (_, hosts), (_, hostname)] = contents(&status, &[peer]);
         assert_eq!(resolver, "nameserver 10.0.0.2\nsearch a.test c.test\n");
-        assert!(hosts.ends_with("\n10.0.0.5 n1.example.net n1\n"), "{hosts}");
+        assert!(hosts.ends_with("\n10.0.0.5 n1.example.net n1\n10.0.0.6 n2 etcd\n"), "{hosts}");
         assert_eq!(hostname, "n1.example.net\n");
     }
 }

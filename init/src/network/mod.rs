@@ -64,10 +64,7 @@ async fn follow_hosts(node: &Node) -> Result<()> {
     loop {
         hosts.changed().await?;
         let status = node.status.borrow().network.clone();
-        // Before the first pass there is no name yet, and that pass writes the files.
-        if !status.hostname.is_empty()
-            && let Err(error) = set_names(node, &status)
-        {
+        if let Err(error) = set_names(node, &status) {
             log::warn!("network: {error:#}");
         }
     }

@@ -46,6 +46,9 @@ pub async fn run(
     let mut status = NetworkStatus::default();
     let (started, mut logged) = (Instant::now(), Vec::new());
     let mut busy = 0u32;
+    // The first pass can take seconds, and services that start meanwhile need a host name and its files.
+    let first = config.borrow().clone();
+    publish(&first, status.clone());
     loop {
         let wanted = config.borrow_and_update().clone();
         let offers = offered.borrow_and_update().clone();

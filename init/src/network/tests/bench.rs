@@ -72,7 +72,10 @@ impl Bench {
         let (sender, status) = watch::channel(NetworkStatus::default());
         let publish = move |_: &_, status| drop(sender.send_replace(status));
         tokio::spawn(reconciler::run(folder.path().join("net"), config.subscribe(), publish));
-        Self { folder, site, config, status }
+        let bench = Self { folder, site, config, status };
+        // Otherwise the site's kernel tells its neighbours that it is no router, and they drop the route.
+        bench.at_site("sysctl net.ipv6.conf.all.forwarding=1");
+        bench
     }
 
     /// Plugs in `ethN`, at PCI address `0N:00.0` with a MAC address that ends in N. Its cable ends at the

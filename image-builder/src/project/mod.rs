@@ -3,6 +3,7 @@
 //! Any number of builds may run at once on one project. One does the work, and the rest find it done.
 
 mod create;
+mod netboot;
 mod spdx;
 mod stamps;
 
@@ -14,7 +15,7 @@ use serde::Serialize;
 
 pub use self::create::{Created, create};
 use self::stamps::Stamps;
-use crate::assemble::assemble;
+use crate::assemble::{assemble, output_name};
 use crate::contents::Format;
 pub use crate::inputs::Guest;
 use crate::inputs::cache::{Damaged, lock_file};
@@ -42,10 +43,6 @@ pub struct Options<'a> {
 pub struct Built {
     pub name: String,
     pub version: String,
-    #[serde(skip)]
-    pub layers: Vec<String>,
-    #[serde(skip)]
-    pub slot_size: Option<u64>,
     /// Whether everything was up to date already.
     pub fresh: bool,
     /// One for each format that was asked for, then the UKI and the bill of materials.
@@ -57,14 +54,7 @@ pub struct Built {
 impl Built {
     /// Of the file, or for netboot the folder.
     pub fn path(&self, format: Format) -> PathBuf {
-        let name = &self.name;
-        self.out_dir.join(match format {
-            Format::Disk => format!("{name}.raw"),
-            Format::Qcow2 => format!("{name}.qcow2"),
-            Format::Installer => format!("{name}-installer.raw"),
-            Format::Iso => format!("{name}.iso"),
-            Format::Netboot => "netboot".into(),
-        })
+        self.out_dir.join(output_name(&self.name, format))
     }
 
     pub fn uki(&self) -> PathBuf {
@@ -82,8 +72,6 @@ pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Resu
     let mut built = Built {
         name: plan.manifest.name.clone(),
         version: plan.manifest.version.clone(),
-        layers: plan.manifest.include.clone(),
-        slot_size: plan.manifest.disk.slot_size.map(|size| size.0),
         fresh: true,
         outputs: Vec::new(),
         out_dir: dir.join(OUT_DIR),
@@ -164,6 +152,9 @@ fn build_once(
         Inputs { plan, lock: &lock, cache: &cache, guest: options.guest, trust: keys.trust(), epoch };
     let (contents, packages) = inputs.gather(&formats, progress)?;
     assemble(&contents, &keys, &formats, &built.out_dir, progress)?;
+    if formats.contains(&Format::Netboot) {
+        netboot::add_examples(&built.path(Format::Netboot), &contents.cmdline)?;
+    }
     write_whole(&built.bill_of_materials(), &spdx::document(&inputs, &packages)?)?;
 
     built.outputs.iter().for_each(|output| stamps.record(output, &stamp));

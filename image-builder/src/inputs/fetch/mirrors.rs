@@ -24,6 +24,12 @@ pub struct Mirrors {
 
 impl Mirrors {
     pub fn find(settings: &Debian, project: &Path) -> Result<Self> {
+        let (main, security) = Self::urls(settings)?;
+        Ok(Self { main, security, keyring: Self::keyring(settings, project)? })
+    }
+
+    /// The archive's, and the security archive's.
+    pub fn urls(settings: &Debian) -> Result<(String, Option<String>)> {
         let named = |value: &Option<String>, variable| {
             let value = value.clone().or_else(|| env::var(variable).ok())?;
             Some(value.trim().trim_end_matches('/').to_owned()).filter(|value| !value.is_empty())
@@ -45,6 +51,10 @@ impl Mirrors {
                 url.contains(":/") && url.bytes().all(|b| b.is_ascii_graphic() && !b"\"#[]".contains(&b));
             ensure!(good, "the mirror {url:?} is not a URL; write it as \"https://HOST/debian\"");
         }
+        Ok((main, security))
+    }
+
+    pub fn keyring(settings: &Debian, project: &Path) -> Result<PathBuf> {
         let keyring =
             std::path::absolute(project.join(settings.keyring.as_deref().unwrap_or(KEYRING.as_ref())))?;
         ensure!(
@@ -52,7 +62,7 @@ impl Mirrors {
             "there is no keyring {}; install debian-archive-keyring, or name one under [debian] in the manifest",
             keyring.display()
         );
-        Ok(Self { main, security, keyring })
+        Ok(keyring)
     }
 }
 

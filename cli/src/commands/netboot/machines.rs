@@ -1,0 +1,333 @@
+//! What each machine is to do, and who may be given its node config.
+//!
+//! Asking by a machine's name is never enough. The connection must come from that machine's hardware
+//! address on the served segment, or from a network that the operator named.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fmt, fs};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use ashlar_formats::netboot::{FORMAT, Order, order_path};
+use ashlar_formats::network::Mac;
+use ashlar_formats::node_config::Machine;
+use ashlar_image_builder::manifest::{Place, Source};
+use ipnet::IpNet;
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::Arguments;
+use crate::commands::Context;
+use crate::commands::node::sign_config;
+
+const FILE: &str = "netboot.toml";
+/// How many machines' DHCP requests are remembered.
+const MAX_SEEN: usize = 16_384;
+/// An answer can be lost, so a config that is given once is given again to the same address for this long.
+const REPEAT_TIME: Duration = Duration::from_secs(60);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct List {
+    default: Option<Rule>,
+    machines: BTreeMap<String, Rule>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Rule {
+    action: Action,
+    node_config: Option<PathBuf>,
+    once: bool,
+    from: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Action {
+    #[default]
+    Diskless,
+    Install,
+    Ignore,
+}
+
+struct Entry {
+    action: Action,
+    /// An [`Order`], as JSON.
+    order: Vec<u8>,
+    config_name: Option<String>,
+    once: bool,
+    from: Option<IpNet>,
+}
+
+#[derive(Default)]
+struct Memory {
+    /// The UUID that each port gave when it asked to boot.
+    seen: BTreeMap<Mac, Option<Uuid>>,
+    given: BTreeMap<Option<Machine>, (IpAddr, Instant)>,
+}
+
+pub struct Machines {
+    /// `None` is the default.
+    entries: BTreeMap<Option<Machine>, Entry>,
+    hears_dhcp: bool,
+    memory: Mutex<Memory>,
+}
+
+impl Machines {
+    /// With a list and no default, other machines are ignored. With no list, all run diskless.
+    pub fn load(context: &Context, arguments: &Arguments) -> Result<Self> {
+        let path =
+            arguments.machines.clone().or_else(|| Some(context.dir.join(FILE)).filter(|path| path.exists()));
+        let (list, source): (List, _) =
+            path.as_deref().map_or_else(|| Ok(Source::parse(FILE, "")?), Source::read)?;
+        let folder = path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
+
+        let mut entries = BTreeMap::new();
+        for (name, rule) in &list.machines {
+            let place = source.at("machines").key(name);
+            let machine: Machine = name.parse().map_err(|problem| place.error(problem))?;
+            if entries.insert(Some(machine), Entry::new(rule, folder, &place, context)?).is_some() {
+                bail!(place.refuse(format!("{machine} is listed twice"), "keep one"));
+            }
+        }
+        let (place, has_flags) = (source.at("default"), arguments.install || arguments.node_config.is_some());
+        let default = match &list.default {
+            Some(_) if has_flags => {
+                bail!(place.refuse(
+                    "--install and --node-config would replace this default",
+                    "give one or the other"
+                ))
+            }
+            Some(rule) => Entry::new(rule, folder, &place, context)?,
+            None => {
+                let action = match (arguments.install, has_flags || path.is_none()) {
+                    (true, _) => Action::Install,
+                    (false, true) => Action::Diskless,
+                    (false, false) => Action::Ignore,
+                };
+                let rule = Rule { action, node_config: arguments.node_config.clone(), ..Rule::default() };
+                Entry::new(&rule, Path::new(""), &place, context)?
+            }
+        };
+        entries.insert(None, default);
+        Ok(Self { entries, hears_dhcp: !arguments.no_dhcp, memory: Mutex::default() })
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The entry's name for a UUID from DHCP. Some firmware sends the first three fields the other way round.
+    fn listed_uuid(&self, uuid: Uuid) -> Option<Machine> {
+        let spellings = [uuid, Uuid::from_bytes(uuid.to_bytes_le())].map(Machine::Uuid);
+        spellings.into_iter().find(|machine| self.entries.contains_key(&Some(*machine)))
+    }
+
+    /// Notes that a port asked to boot, and says whether it is to be answered.
+    pub fn announce(&self, mac: Mac, uuid: Option<Uuid>) -> bool {
+        let names = [uuid.and_then(|uuid| self.listed_uuid(uuid)), Some(Machine::Mac(mac.0))];
+        let own = names.into_iter().flatten().find_map(|name| self.entries.get(&Some(name)));
+        let seen = &mut self.memory().seen;
+        if seen.len() >= MAX_SEEN {
+            seen.clear();
+        }
+        seen.insert(mac, uuid);
+        own.or(self.entries.get(&None)).is_some_and(|entry| entry.action != Action::Ignore)
+    }
+
+    /// Whether the port `mac` belongs to the machine called `name`.
+    fn is_port_of(&self, name: Option<Machine>, mac: Mac) -> bool {
+        let seen = &self.memory().seen;
+        let uuid_of = |mac| seen.get(&mac).copied().flatten();
+        match name {
+            None => !self.hears_dhcp || seen.contains_key(&mac),
+            Some(Machine::Uuid(_)) => uuid_of(mac).and_then(|uuid| self.listed_uuid(uuid)) == name,
+            Some(Machine::Mac(listed)) => {
+                listed == mac.0 || uuid_of(mac).is_some_and(|it| uuid_of(Mac(listed)) == Some(it))
+            }
+        }
+    }
+
+    /// The order at `path` and a few words on it, or why this peer may not have it. `None` if there is none.
+    pub fn order(
+        &self,
+        path: &str,
+        address: IpAddr,
+        mac: impl FnOnce() -> Option<Mac>,
+    ) -> Option<Result<(&[u8], String), &'static str>> {
+        let name = path.strip_prefix("machines/")?.strip_suffix(".json")?;
+        let name = if name == "default" { None } else { Some(name.parse().ok()?) };
+        let entry = self.entries.get(&name)?;
+        Some(self.check(name, entry, address, mac()).map(|()| (&entry.order[..], entry.to_string())))
+    }
+
+    fn check(
+        &self,
+        name: Option<Machine>,
+        entry: &Entry,
+        address: IpAddr,
+        mac: Option<Mac>,
+    ) -> Result<(), &'static str> {
+        match (entry.from, mac) {
+            _ if entry.action == Action::Ignore => return Err("the list of machines does not boot it"),
+            (Some(network), _) if !network.contains(&address) => {
+                return Err("the address is not within `from`");
+            }
+            (Some(_), _) => {}
+            _ if entry.config_name.is_none() => {}
+            (None, None) => {
+                return Err("it has a node config, and this address is not on the segment; see `from`");
+            }
+            (None, Some(mac)) if self.is_port_of(name, mac) => {}
+            (None, Some(_)) => {
+                return Err("it has a node config, and this port has not booted as that machine");
+            }
+        }
+        if entry.once {
+            let (first, time) = *self.memory().given.entry(name).or_insert((address, Instant::now()));
+            if first != address || time.elapsed() > REPEAT_TIME {
+                return Err("it has been given out once; restart the server to give it again");
+            }
+        }
+        Ok(())
+    }
+
+    /// For a web server, which gives any file to anyone.
+    pub fn export(&self, dir: &Path) -> Result<()> {
+        let is_guarded = |entry: &Entry| entry.once || entry.from.is_some();
+        ensure!(
+            !self.entries.values().any(is_guarded),
+            "a web server cannot keep to `once` or `from`; remove them"
+        );
+        let folder = dir.join("machines");
+        ensure!(
+            !folder.exists(),
+            "{} exists, and an old order in it would still be obeyed; remove it",
+            folder.display()
+        );
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        for (name, entry) in &self.entries {
+            // Such a machine is not to take the default, which may be to install.
+            if entry.action != Action::Ignore || name.is_some() {
+                let path = dir.join(order_path(*name));
+                fs::write(&path, &entry.order).with_context(|| format!("cannot write {}", path.display()))?;
+                println!("{}", path.display());
+            }
+        }
+        if self.entries.values().any(|entry| entry.config_name.is_some()) {
+            eprintln!("warning: whoever can reach the web server can read these node configs");
+        }
+        Ok(())
+    }
+}
+
+impl Entry {
+    fn new(rule: &Rule, folder: &Path, place: &Place, context: &Context) -> Result<Self> {
+        let network = |text: &str| text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+        let from = rule.from.as_deref().map(|text| network(text.trim())).transpose().map_err(|_| {
+            place
+                .key("from")
+                .refuse("this is not an address or a network", "write \"10.1.0.5\" or \"10.1.0.0/24\"")
+        })?;
+        if rule.once && rule.node_config.is_none() {
+            bail!(place.key("once").refuse("there is no node config to give once", "add node_config"));
+        }
+        let node_config =
+            rule.node_config.as_ref().map(|path| sign_config(context, &folder.join(path))).transpose()?;
+        let order = Order { format: FORMAT, install: rule.action == Action::Install, node_config };
+        let config_name = rule.node_config.as_ref().map(|path| path.display().to_string());
+        Ok(Self {
+            action: rule.action,
+            order: serde_json::to_vec(&order)?,
+            config_name,
+            once: rule.once,
+            from,
+        })
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.action {
+            Action::Diskless => "run from memory",
+            Action::Install => "install",
+            Action::Ignore => "ignore",
+        })?;
+        self.config_name.iter().try_for_each(|name| write!(f, ", with {name}"))
+    }
+}
+
+impl fmt::Display for Machines {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, entry) in self.entries.iter().filter_map(|(name, entry)| Some((name.as_ref()?, entry))) {
+            writeln!(f, "  {name}: {entry}")?;
+        }
+        let rest = if self.entries.len() > 1 { "any other machine" } else { "any machine" };
+        self.entries
+            .get(&None)
+            .iter()
+            .try_for_each(|entry| write!(f, "  {rest} that boots from the network: {entry}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UUID: Uuid = uuid::uuid!("4c4c4544-0042-3510-8054-b4c04f4d3232");
+
+    fn entry(action: Action) -> Entry {
+        Entry { action, order: Vec::new(), config_name: Some("node.toml".into()), once: false, from: None }
+    }
+
+    fn machines(entries: impl IntoIterator<Item = (Option<Machine>, Entry)>) -> Machines {
+        Machines { entries: entries.into_iter().collect(), hears_dhcp: true, memory: Mutex::default() }
+    }
+
+    fn gives(machines: &Machines, name: Option<Machine>, address: u8, port: Option<u8>) -> bool {
+        let mac = || port.map(|port| Mac([port; 6]));
+        machines.order(&order_path(name), [10, 0, 0, address].into(), mac).unwrap().is_ok()
+    }
+
+    #[test]
+    fn a_config_goes_only_to_a_port_of_its_machine() {
+        let names = [Some(Machine::Mac([2; 6])), Some(Machine::Uuid(UUID)), None];
+        let machines = machines(names.map(|name| (name, entry(Action::Install))));
+        let other = Uuid::from_u128(1);
+        for (port, uuid) in [(2, Some(other)), (4, Some(other)), (6, Some(UUID)), (8, None)] {
+            assert!(machines.announce(Mac([port; 6]), uuid));
+        }
+        for (port, expected) in [
+            (Some(2), [true, false, true]),
+            (Some(4), [true, false, true]),
+            (Some(6), [false, true, true]),
+            (Some(8), [false, false, true]),
+            (Some(10), [false; 3]),
+            (None, [false; 3]),
+        ] {
+            assert_eq!(names.map(|name| gives(&machines, name, 1, port)), expected, "{port:?}");
+        }
+    }
+
+    #[test]
+    fn once_and_from_narrow_who_is_given_it() {
+        let guarded = Entry { once: true, from: "10.0.0.0/30".parse().ok(), ..entry(Action::Install) };
+        let machines = machines([(None, guarded)]);
+        assert_eq!(
+            [9, 1, 2, 1].map(|address| gives(&machines, None, address, None)),
+            [false, true, false, true]
+        );
+    }
+
+    #[test]
+    fn a_machine_is_found_by_its_uuid_in_either_byte_order() {
+        let machines =
+            machines([(Some(Machine::Uuid(UUID)), entry(Action::Diskless)), (None, entry(Action::Ignore))]);
+        let asked = [Some(UUID), Some(Uuid::from_bytes_le(*UUID.as_bytes())), None];
+        assert_eq!(asked.map(|uuid| machines.announce(Mac([2; 6]), uuid)), [true, true, false]);
+    }
+}

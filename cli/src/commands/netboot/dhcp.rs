@@ -85,6 +85,11 @@ impl Responder {
         }
     }
 
+    /// The range is of the served segment, so it is of no use behind a relay.
+    fn is_leasing_to(&self, request: &Message, port: u16) -> bool {
+        self.leases.is_some() && port == SERVER_PORT && request.relay.is_unspecified()
+    }
+
     fn reply(&self, request: &Message, kind: u8) -> Message {
         let mut reply = Message::new(kind, request.transaction, request.mac);
         (reply.is_reply, reply.relay, reply.wants_broadcast) = (true, request.relay, request.wants_broadcast);
@@ -108,7 +113,7 @@ impl Responder {
                 Message { client: request.client, ..self.reply(request, kind::ACK) }
             }
             (PROXY_PORT, _) => return None,
-            _ if self.leases.is_some() && request.relay.is_unspecified() => self.lease(request, now)?,
+            _ if self.is_leasing_to(request, port) => self.lease(request, now)?,
             (_, kind::DISCOVER) if file.is_some() => self.reply(request, kind::OFFER),
             _ => return None,
         };
@@ -215,10 +220,8 @@ pub async fn serve(site: Arc<Site>, sockets: Sockets, mut responder: Responder) 
                     note(request.client, "failed", &format!("cannot answer it: {error}"));
                 }
             }
-            None if responder.leases.is_some() && port == SERVER_PORT && request.relay.is_unspecified() => {
-                if request.kind() == Some(kind::DISCOVER) {
-                    note(request.client, "failed", "no address is free; widen --dhcp-range");
-                }
+            None if responder.is_leasing_to(&request, port) && request.kind() == Some(kind::DISCOVER) => {
+                note(request.client, "failed", "no address is free; widen --dhcp-range");
             }
             None => {}
         }

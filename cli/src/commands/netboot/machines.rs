@@ -26,8 +26,9 @@ use crate::commands::node::sign_config;
 const FILE: &str = "netboot.toml";
 /// How many machines' DHCP requests are remembered.
 const MAX_SEEN: usize = 16_384;
-/// An answer can be lost, so a config that is given once is given again to the same address for this long.
-const REPEAT_TIME: Duration = Duration::from_secs(60);
+/// An answer can be lost, and a machine reboots after it enrols keys. So a config that is given once is given
+/// again to the same address for this long.
+const REPEAT_TIME: Duration = Duration::from_secs(600);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -1,0 +1,200 @@
+//! Network boots, with the commands of docs/netboot.md, in namespaces of the tests' own.
+//!
+//! ```text
+//! machine ─ switch (10.0.1.1, the site's dnsmasq) ─ eth0 (10.0.1.2, `ashlar netboot`, in a namespace apart)
+//! ```
+
+#[path = "network/site.rs"]
+#[allow(dead_code)]
+mod site;
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use ashlar::vm::disk;
+use ashlar_formats::units::GIB;
+use ashlar_qemu_tests::{Boot, Bus, Guest, Image, Network, Vm, eventually, guide, shell, succeed};
+
+use self::site::{ip, isolated};
+
+const MAC: &str = "52:54:00:12:34:56";
+const UUID: &str = "4c4c4544-0042-3510-8054-b4c04f4d3232";
+const SITE_DHCP: &str = "dhcp-range=10.0.1.50,10.0.1.59 port=0";
+/// Whether Secure Boot is on, and what /var is.
+const FACTS: &str = "echo $(hostname) $(od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*) \
+                     $(awk '$2 == \"/var\" { print $3 }' /proc/mounts)";
+
+/// A machine with no disk that boots from the network first. Its folder holds a copy of the project.
+fn machine(image: &Image, card_options: &str) -> Vm {
+    ip("link add switch up type bridge");
+    ip("address add 10.0.1.1/24 dev switch");
+    ip("tuntap add port mode tap");
+    ip("link set port master switch up");
+    let mut vm = Vm::diskless(image);
+    vm.machine.network = Network::None;
+    vm.add(&["-netdev", "tap,id=port,ifname=port,script=no,downscript=no"]);
+    vm.add(&["-device", &format!("virtio-net-pci,netdev=port,mac={MAC},bootindex=1{card_options}")]);
+    let project = ["ashlar.toml", "ashlar.lock", "keys"].map(|name| image.dir.join(name));
+    succeed(Command::new("cp").arg("-r").args(project).arg(vm.folder.path()));
+    for name in ["db1", "web1", "node"] {
+        fs::write(vm.path(&format!("{name}.toml")), format!("hostname = '{name}'\nroles = ['probe']")).unwrap();
+    }
+    vm
+}
+
+/// Runs the guide's first commands, with `options` added. The server ends with the test's namespaces.
+#[expect(clippy::zombie_processes)]
+fn serve(vm: &Vm, options: &str) {
+    let commands = guide("netboot.md", "sh")[0].trim_end().replace("sudo ", "");
+    let plug_in = "ip link add eth0 type veth peer name uplink netns 1; ip address add 10.0.1.2/24 dev eth0
+                   ip link set eth0 up; nsenter --net=/proc/1/ns/net ip link set uplink master switch up";
+    let mut command = shell(vm.folder.path(), "exec unshare --net bash -ec \"$SCRIPT\"");
+    command.env("SCRIPT", format!("{plug_in}\n{commands} {options}"));
+    command.stderr(File::create(vm.path("server.log")).unwrap()).spawn().unwrap();
+    logged(vm, &["Serving test 1 on eth0"]);
+}
+
+/// Waits until the server has shown `steps`, in that order.
+fn logged(vm: &Vm, steps: &[&str]) {
+    eventually(&format!("the server to show {steps:?}"), || {
+        let log = fs::read_to_string(vm.path("server.log")).unwrap();
+        assert!(!log.contains("error: "), "{log}");
+        steps.iter().try_fold(&log[..], |rest, step| Some(rest.split_once(step)?.1))?;
+        println!("{log}");
+        Some(())
+    });
+}
+
+fn list_machines(vm: &Vm) {
+    fs::write(vm.path("netboot.toml"), &guide("netboot.md", "toml")[0]).unwrap();
+}
+
+#[test]
+fn pxe_runs_a_machine_from_memory_and_a_changed_root_is_refused() {
+    isolated(Image::standard, |site, other| {
+        let mut vm = machine(&other.image, ",romfile=");
+        let disk = vm.add_blank("untouched", GIB, Bus::Virtio).path.clone();
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        serve(&vm, "");
+        let mut guest = vm.boot_ready();
+        assert!(guest.sh(FACTS).ends_with(" 1 tmpfs"));
+        logged(&vm, &[MAC, "asking by PXE", "boot.efi by TFTP", "root.img by HTTP", "verified", "ready"]);
+        drop(guest);
+        succeed(Command::new("cmp").args(["-n", "8M", "/dev/zero"]).arg(disk));
+
+        let root = File::options().write(true).open(vm.path("out/netboot/root.img")).unwrap();
+        root.write_all_at(b"changed", 3 << 20).unwrap();
+        disk::unpack_uki(&vm.path("out/netboot/boot.efi"), vm.folder.path()).unwrap();
+        (vm.machine.boot, vm.machine.tpm) = (Boot::Direct, false);
+        assert!(vm.boot().failed().contains("not the one that was signed"));
+        logged(&vm, &["failed      refused the root"]);
+    });
+}
+
+#[test]
+fn pxe_installs_a_listed_machine_with_its_config() {
+    isolated(Image::standard, |site, other| {
+        let mut vm = machine(&other.image, ",romfile=");
+        vm.add_blank("target", 8 * GIB, Bus::Virtio).boot_order = Some(2);
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        list_machines(&vm);
+        serve(&vm, "");
+        eventually("the server to answer a stranger", || {
+            let url = format!("http://10.0.1.2:7480/machines/{}.json", MAC.replace(':', "-"));
+            let answer = Command::new("curl").args(["--silent", "--noproxy", "*", "--include", &url]).output().unwrap();
+            answer.status.success().then(|| assert!(answer.stdout.starts_with(b"HTTP/1.1 403")))
+        });
+        let mut guest = vm.boot_ready();
+        assert_eq!(guest.sh(FACTS), "db1 1 ext4");
+        assert!(guest.sh("cat /sys/block/dm-*/dm/uuid").contains("CRYPT-LUKS2"));
+        logged(&vm, &["has not booted as that machine", "install, with db1.toml", "installing", "installed"]);
+    });
+}
+
+#[test]
+fn http_boot_needs_no_other_server() {
+    isolated(Image::standard, |_, other| {
+        let mut vm = machine(&other.image, ",romfile=");
+        vm.machine.tpm = false;
+        vm.add(&["-uuid", UUID]);
+        for version in [4, 6] {
+            vm.add(&["-fw_cfg", &format!("name=opt/org.tianocore/IPv{version}PXESupport,string=no")]);
+        }
+        list_machines(&vm);
+        serve(&vm, "--dhcp-range 10.0.1.80-10.0.1.80");
+        let mut guest = vm.boot();
+        assert!(guest.ready().contains("address=10.0.1.80"));
+        assert_eq!(guest.sh(FACTS), "web1 1 tmpfs");
+        logged(&vm, &[&format!("HTTP boot (UUID {UUID})"), "boot.efi by HTTP", "with web1.toml", "ready"]);
+    });
+}
+
+fn reboot(guest: &mut Guest) {
+    guest.sh("sync; (sleep 1; reboot -f) > /dev/null 2>&1 &");
+    guest.ready();
+}
+
+#[test]
+fn long_keys_are_enrolled_first_and_an_installed_machine_is_not_installed_again() {
+    isolated(Image::standard, |site, other| {
+        let mut vm = machine(&other.image, ",romfile=");
+        vm.add_blank("target", 8 * GIB, Bus::Virtio).boot_order = Some(2);
+        vm.enter_setup_mode();
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        serve(&vm, "--install --node-config node.toml");
+        let mut guest = vm.boot();
+        logged(&vm, &["enrolling"]);
+        logged(&vm, &["enrolling", "asking by PXE", "installed"]);
+        guest.ready();
+        assert_eq!(guest.sh(&format!("echo kept > /var/marker; {FACTS}")), "node 1 ext4");
+        for _ in 0..2 {
+            reboot(&mut guest);
+            assert_eq!(guest.sh("cat /var/marker"), "kept");
+        }
+        logged(&vm, &["installed", "asking by PXE", "asking by PXE"]);
+    });
+}
+
+/// The card's option ROM is iPXE. Nothing signs it, so Secure Boot is off.
+fn ipxe_machine(image: &Image) -> Vm {
+    let mut vm = machine(image, "");
+    vm.machine.tpm = false;
+    vm.enter_setup_mode();
+    let manifest = fs::read_to_string(vm.path("ashlar.toml")).unwrap();
+    fs::write(vm.path("ashlar.toml"), manifest + "\n[secure_boot]\nenrol = 'never'\n").unwrap();
+    vm
+}
+
+#[test]
+fn long_ipxe_is_given_a_script() {
+    isolated(Image::standard, |site, other| {
+        let vm = ipxe_machine(&other.image);
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        serve(&vm, "");
+        assert!(vm.boot_ready().sh(FACTS).ends_with(" 0 tmpfs"));
+        logged(&vm, &["asking by iPXE", "boot.efi by HTTP", "ready"]);
+    });
+}
+
+#[test]
+fn long_the_examples_boot_a_machine_from_dnsmasq_and_nginx() {
+    isolated(Image::standard, |site, other| {
+        let vm = machine(&other.image, ",romfile=");
+        let folder = vm.path("ashlar").display().to_string();
+        let here = |text: &str| text.replace("/srv/ashlar", &folder).replace("192.0.2.10", "10.0.1.1");
+        succeed(&mut shell(vm.folder.path(), &here(&guide("netboot.md", "sh")[1])));
+        let example = |name: &str| here(&fs::read_to_string(format!("{folder}/examples/{name}")).unwrap());
+
+        fs::write(vm.path("dnsmasq.conf"), example("dnsmasq.conf")).unwrap();
+        let _dhcp = site.dnsmasq(&format!("{SITE_DHCP} conf-file={}", vm.path("dnsmasq.conf").display()));
+        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;")).concat();
+        let settings = format!(
+            "user root; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {paths}\n{} }}",
+            example("nginx.conf")
+        );
+        fs::write(vm.path("nginx.conf"), settings).unwrap();
+        succeed(&mut shell(vm.folder.path(), "nginx -p \"$PWD\" -e nginx.log -c nginx.conf > /dev/null 2>&1"));
+        assert_eq!(vm.boot_ready().sh(FACTS), "node 1 tmpfs");
+    });
+}

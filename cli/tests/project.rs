@@ -114,11 +114,7 @@ fn a_build_is_done_once_and_again_only_after_a_change() {
         assert_eq!(built.contains("\"fresh\": false"), rebuilds, "{change}");
     }
     succeeds(dir, "grep -q 2023-11-14T22:13:20Z out/web.spdx.json; cp out/web.efi good");
-    fails(
-        dir,
-        "sed -i 's,\"/usr/bin/busybox\", ,\"/usr/bin/httpd\", ,' ashlar.toml; $A build",
-        "ashlar.toml:15",
-    );
+    fails(dir, "sed -i '/^command/s/busybox/httpd/' ashlar.toml; $A build", "ashlar.toml:15");
     succeeds(dir, "cmp good out/web.efi; $A verify out/web.raw");
 }
 

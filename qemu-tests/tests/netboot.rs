@@ -38,7 +38,8 @@ fn machine(image: &Image, card_options: &str) -> Vm {
     let project = ["ashlar.toml", "ashlar.lock", "keys"].map(|name| image.dir.join(name));
     succeed(Command::new("cp").arg("-r").args(project).arg(vm.folder.path()));
     for name in ["db1", "web1", "node"] {
-        fs::write(vm.path(&format!("{name}.toml")), format!("hostname = '{name}'\nroles = ['probe']")).unwrap();
+        fs::write(vm.path(&format!("{name}.toml")), format!("hostname = '{name}'\nroles = ['probe']"))
+            .unwrap();
     }
     vm
 }
@@ -102,7 +103,10 @@ fn pxe_installs_a_listed_machine_with_its_config() {
         serve(&vm, "");
         eventually("the server to answer a stranger", || {
             let url = format!("http://10.0.1.2:7480/machines/{}.json", MAC.replace(':', "-"));
-            let answer = Command::new("curl").args(["--silent", "--noproxy", "*", "--include", &url]).output().unwrap();
+            let answer = Command::new("curl")
+                .args(["--silent", "--noproxy", "*", "--include", &url])
+                .output()
+                .unwrap();
             answer.status.success().then(|| assert!(answer.stdout.starts_with(b"HTTP/1.1 403")))
         });
         let mut guest = vm.boot_ready();
@@ -188,13 +192,18 @@ fn long_the_examples_boot_a_machine_from_dnsmasq_and_nginx() {
 
         fs::write(vm.path("dnsmasq.conf"), example("dnsmasq.conf")).unwrap();
         let _dhcp = site.dnsmasq(&format!("{SITE_DHCP} conf-file={}", vm.path("dnsmasq.conf").display()));
-        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path .;")).concat();
+        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|it| format!("{it}_temp_path .;"))
+            .concat();
         let settings = format!(
             "user root; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {paths}\n{} }}",
             example("nginx.conf")
         );
         fs::write(vm.path("nginx.conf"), settings).unwrap();
-        succeed(&mut shell(vm.folder.path(), "nginx -p \"$PWD\" -e nginx.log -c nginx.conf > /dev/null 2>&1"));
+        succeed(&mut shell(
+            vm.folder.path(),
+            "nginx -p \"$PWD\" -e nginx.log -c nginx.conf > /dev/null 2>&1",
+        ));
         assert_eq!(vm.boot_ready().sh(FACTS), "node 1 tmpfs");
     });
 }

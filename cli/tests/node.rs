@@ -337,6 +337,9 @@ fn apply_fails_on_a_bad_file_a_refusal_or_a_trial_that_is_gone() {
     assert!(desk.node.sent("/config").is_empty());
 
     fs::write(desk.path("node.toml"), "").unwrap();
+    desk.fails("apply node.toml", "is empty");
+
+    fs::write(desk.path("node.toml"), "roles = []").unwrap();
     desk.fails("sign node.toml --output ./node.toml", "would overwrite");
     desk.answer(|request| {
         matches!(request, Request::Config(_)).then(|| Reply::Error("wrong machine".into()))

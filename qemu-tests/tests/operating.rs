@@ -1,8 +1,8 @@
 //! A node that is configured and operated from outside, through `ashlar node`.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
 use ashlar_formats::disk::{ESP_SIZE, ESP_START};
@@ -25,6 +25,9 @@ const STATIC_ADDRESS: &str = r#"
 match = { driver = "virtio_net" }
 addresses = ["10.0.2.99/24"]
 "#;
+
+const GREEN: [u8; 3] = [0, 170, 0];
+const RED: [u8; 3] = [170, 0, 0];
 
 fn image() -> Image {
     Image::with("operating", WEB_ROLE)
@@ -67,7 +70,8 @@ fn kill_role_manager(guest: &mut Guest) {
 fn a_node_is_configured_watched_and_kept_from_cutting_itself_off() {
     let mut vm = Vm::new(&image());
     vm.skip_firmware();
-    vm.add(&["-device", "VGA"]);
+    // The owner must get in whatever the clock says.
+    vm.add(&["-device", "VGA", "-rtc", "base=2000-01-01"]);
     put_on_esp(&vm, b"hostname = 'unsigned'");
     vm.give_config(
         "machine = '52:54:00:12:34:56'\nhostname = 'first'\nroles = ['probe', 'web']\n\
@@ -81,7 +85,11 @@ fn a_node_is_configured_watched_and_kept_from_cutting_itself_off() {
     assert_eq!(guest.sh("hostname; sysctl -n vm.swappiness"), "first\n7");
 
     everything_is_visible(&mut guest);
-    the_screen_shows_the_status(&vm, &mut guest);
+    the_screen_shows(
+        &mut guest,
+        &["READY", "first", "test 1", &key, "10.0.2.15", "probe  web", "a later line"],
+    );
+    the_display_has(&vm, &guest, GREEN);
 
     kill_role_manager(&mut guest);
     let after =
@@ -161,7 +169,7 @@ fn everything_is_visible(guest: &mut Guest) {
 
     let mut follower =
         guest.node(&["logs", "kernel", "--follow", "--lines", "1"]).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(follower.stdout.take().unwrap()));
+    let mut lines = BufReader::new(follower.stdout.take().unwrap()).lines();
     lines.next().unwrap().unwrap();
     guest.sh("echo a later line > /dev/kmsg");
     assert!(lines.any(|line| line.unwrap().ends_with("a later line")));
@@ -184,40 +192,37 @@ fn everything_is_visible(guest: &mut Guest) {
     }
 }
 
-fn the_screen_shows_the_status(vm: &Vm, guest: &mut Guest) {
-    let wanted = [
-        " READY ",
-        "first",
-        "test 1",
-        "10.0.2.15",
-        "probe  web",
-        "healthy",
-        "a later line",
-        &guest.fingerprint(),
-    ];
+fn the_screen_shows(guest: &mut Guest, texts: &[&str]) {
     // /dev/vcs is the text of whichever terminal is in front.
     eventually("the status page", || {
         let screen = guest.sh("tr -cd ' -~' < /dev/vcs");
-        wanted.iter().all(|text| screen.contains(text)).then_some(())
+        texts.iter().all(|text| screen.contains(text)).then_some(())
     });
-    assert_eq!(guest.qemu.monitor_line("screendump screen.ppm").unwrap(), "");
-    let picture = fs::read(vm.path("screen.ppm")).unwrap();
-    let green = picture.rchunks_exact(3).filter(|rgb| rgb[0] < 30 && rgb[1] > 150 && rgb[2] < 30).count();
-    assert!(green > 400, "the word READY has no green ground");
-
     let written = "grep wchar /proc/$(cat /sys/fs/cgroup/system/role-manager/cgroup.procs)/io";
     eventually("the page to rest", || {
         (guest.sh(&format!("({written}; sleep 3; {written}) | uniq | wc -l")) == "1").then_some(())
     });
 }
 
+/// Waits for the ground of the page's first word, READY or FAILED, to be on the machine's display.
+fn the_display_has(vm: &Vm, guest: &Guest, colour: [u8; 3]) {
+    eventually("the page's colour", || {
+        assert_eq!(guest.qemu.monitor_line("screendump screen.ppm").unwrap(), "");
+        let picture = fs::read(vm.path("screen.ppm")).unwrap();
+        let is_near =
+            |pixel: &&[u8]| pixel.iter().zip(colour).all(|(part, wanted)| part.abs_diff(wanted) < 8);
+        (picture.rchunks_exact(3).filter(is_near).count() > 400).then_some(())
+    });
+}
+
 #[test]
 fn a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar() {
     let mut vm = Vm::new(&image());
+    vm.add(&["-device", "VGA"]);
     put_on_esp(&vm, &signed_by(&vm.image, &vm, "hostname = 'given'\nroles = ['probe']"));
     let foreign = signed_by(&Image::foreign("standard", ""), &vm, "hostname = 'foreign'");
     fs::write(vm.machine.node_config.insert(vm.folder.path().join("foreign.json")), foreign).unwrap();
-    let moved = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let moved = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let forward = format!("hostfwd_add net tcp:{moved}-10.0.2.99:{API_PORT}");
     let node = |words: &[&str]| {
         let mut command = vm.ashlar();
@@ -251,6 +256,7 @@ fn a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar()
     assert_ne!(temporary, lasting);
     let locked = status(&["--fingerprint", &temporary]);
     assert_eq!((locked.storage.state, &*locked.network.hostname), (VolumeState::Locked, "moved"));
+    the_display_has(&vm, &guest, RED);
     refused(&mut node(&["unlock"]), "--fingerprint");
     succeed(&mut node(&["unlock", "--fingerprint", &temporary]));
     guest.ready();

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use ashlar_api::tonic::Code;
 use ashlar_api::{client, v1};
 use ashlar_formats::node_config::{NodeConfig, TRIAL};
@@ -39,7 +39,17 @@ impl Apply {
         let told = self.new_address.as_deref().map(session::resolve).transpose()?;
         let mut node = Session::open(context, &self.target).await?;
         let mut signed = sign::read(&node.project, &self.file)?;
+        // An empty file is far more often an accident than a wish to stop every service.
+        let is_empty = self.file.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+        ensure!(
+            !is_empty,
+            "{} is empty; to run no roles at all, write roles = [] in it",
+            self.file.display()
+        );
         let status = node.status().await?;
+        for role in status.roles.iter().filter(|role| !signed.config.roles.contains(role)) {
+            terminal::note(&format!("the config does not list the role {role}, so that will stop"));
+        }
         // Whoever signed the last one may have had a clock that was ahead of this one.
         let held = status.config.unwrap_or_default().serial;
         signed.serial = signed.serial.max(held.checked_add(1).context("the node's serial can go no higher")?);

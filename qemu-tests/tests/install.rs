@@ -35,6 +35,9 @@ fn expect_install_on(guest: &mut Guest, serial: &str) {
         let line = guest.expect(step);
         assert!(line.contains(&format!("serial {serial})")), "{line}");
     }
+    // By now the firmware has used up BootNext, so the next start goes by its order.
+    guest
+        .expect_line("our boot entry", |line| line.contains("starting Boot") && line.contains("Ashlar test"));
 }
 
 #[test]

@@ -42,7 +42,7 @@ pub fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
 
 /// The lines that say something, with their numbers: no byte order mark, comment or outer space.
 fn lines(bytes: &[u8]) -> Vec<(usize, String)> {
-    let text = String::from_utf8_lossy(bytes);
+    let text = String::from_utf8_lossy(bytes).replace("\r\n", "\n").replace('\r', "\n");
     let lines = text.trim_start_matches('\u{feff}').lines();
     let bare = lines.map(|line| line.split('#').next().unwrap_or(line).trim().to_owned());
     (1..).zip(bare).filter(|(_, line)| !line.is_empty()).collect()

@@ -59,6 +59,7 @@ fn keys_as_windows_and_other_tools_save_them_give_the_same_image() {
         fs::write(&path, format!("\u{feff}{}", fs::read_to_string(&path).unwrap().replace('\n', " \r\n")))
             .unwrap();
     }
+    project.sh("tr -d '\\n' < keys/release.pub > old-mac; mv old-mac keys/release.pub");
     project.build(&[Format::Netboot]);
     project.sh("diff -r out before");
 }

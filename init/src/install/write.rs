@@ -15,8 +15,7 @@ use ashlar_formats::fat;
 use ashlar_formats::release::check_root;
 use ashlar_formats::verity::Root;
 use rustix::fs::{Advice, fadvise};
-use rustix::rand::{GetRandomFlags, getrandom};
-use uuid::{Builder, Uuid};
+use uuid::Uuid;
 
 /// So much is written between syncs, which keeps memory free and the reported progress true.
 const STRIDE: u64 = 32 << 20;
@@ -41,12 +40,6 @@ pub struct Job {
     pub files: Vec<(String, Vec<u8>)>,
 }
 
-fn random_guids() -> Result<impl Iterator<Item = Uuid>> {
-    let mut bytes = [[0; 16]; 8];
-    getrandom(bytes.as_flattened_mut(), GetRandomFlags::empty())?;
-    Ok(bytes.into_iter().map(|bytes| Builder::from_random_bytes(bytes).into_uuid()))
-}
-
 impl Job {
     /// `source` begins with the root. `say` is told of each step.
     pub fn write(
@@ -57,12 +50,11 @@ impl Job {
         say: &dyn Fn(&str),
     ) -> Result<()> {
         let (disk_size, root_size) = (target.seek(SeekFrom::End(0))?, self.root.size());
-        let mut guids = random_guids()?;
         // The layout is complete, so that the first boot keeps the GUID that the boot entry names.
         let table = Table::image(sector_size, root_size, [Uuid::nil(); 3]).finished(
             disk_size,
             self.slot_size,
-            || guids.next().unwrap_or_default(),
+            Uuid::new_v4,
         )?;
         let volume_id = table.partition(ESP_NUMBER).map_or(0, |esp| esp.guid.as_fields().0);
 

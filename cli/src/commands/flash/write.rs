@@ -18,8 +18,7 @@ use ashlar_formats::signed::{self, Envelope};
 use ashlar_formats::units::MIB;
 use ashlar_image_builder::progress::{Progress, Silent};
 use rustix::fs::{Advice, fadvise};
-use rustix::rand::{GetRandomFlags, getrandom};
-use uuid::{Builder, Uuid};
+use uuid::Uuid;
 
 use super::refusal::Shape;
 
@@ -44,12 +43,6 @@ impl Piece {
     fn of(start: u64, bytes: Vec<u8>) -> Self {
         Self { place: start..start + bytes.len() as u64, bytes: Some(bytes) }
     }
-}
-
-fn random_guid() -> Result<Uuid> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(Builder::from_random_bytes(bytes).into_uuid())
 }
 
 impl Plan {
@@ -85,9 +78,9 @@ impl Plan {
             vec![esp_piece, Piece { place: root.start..root.start + release.root.size(), bytes: None }];
 
         // The stub names the medium that was booted by GUID, so two sticks must not share one.
-        table.disk_guid = random_guid()?;
+        table.disk_guid = Uuid::new_v4();
         for partition in &mut table.partitions {
-            partition.guid = random_guid()?;
+            partition.guid = Uuid::new_v4();
         }
         Ok(Self { image, table, pieces, has_node_config: node_config.is_some() })
     }

@@ -12,7 +12,7 @@ use crate::progress::Progress;
 use crate::tree::Content;
 
 /// How much is compressed while as much again is being written. It bounds the memory.
-const BATCH_SIZE: u64 = 16 << 20;
+const BATCH_SIZE: u64 = 8 << 20;
 
 #[derive(Clone, Copy)]
 struct Chunk<'a> {

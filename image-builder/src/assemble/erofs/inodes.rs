@@ -127,7 +127,7 @@ impl<'a> Node<'a> {
 
 /// The tree's entries in its order, so the root is first.
 pub fn nodes(tree: &Tree) -> Result<Vec<Node<'_>>> {
-    let mut nodes: Vec<Node> = Vec::new();
+    let mut nodes: Vec<Node> = Vec::with_capacity(tree.iter().count());
     let mut folders = HashMap::new();
     for (index, (path, entry)) in tree.iter().enumerate() {
         let mut node =

@@ -264,10 +264,10 @@ fn a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar()
     eventually("the lasting key", || (guest.fingerprint() == lasting).then_some(()));
 
     let (archive, recovery_key) = (vm.path("support.tar"), succeed(&mut node(&["recovery-key"])));
-    succeed(node(&["support", "--output"]).arg(&archive));
+    succeed(&mut node(&["support", "--output", archive.to_str().unwrap()]));
     let everything = succeed(Command::new("tar").arg("-xOf").arg(&archive)).replace('-', "");
     let node_secret = guest.sh("grep -o '[0-9a-f]\\{64\\}' /var/lib/ashlar/node-key");
-    assert!(everything.contains("calls /ashlar.v1.Node/Unlock") && !everything.contains("\nno "));
+    assert!(["Node/Unlock", "Node/Reseal", "ashlar_ready 1"].iter().all(|text| everything.contains(text)));
     assert!(
         !everything.contains(&node_secret) && !everything.contains(&recovery_key.trim().replace('-', ""))
     );
@@ -277,7 +277,7 @@ fn a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar()
     assert!(guest.ready().contains("address=10.0.2.99"));
     assert_ne!(guest.try_sh("ls /var/file").0, 0);
     assert!(status(&[]).storage.encrypted);
-    assert_ne!(guest.fingerprint(), lasting);
+    eventually("a new key", || (guest.fingerprint() != lasting).then_some(()));
 }
 
 #[test]

@@ -96,7 +96,7 @@ impl Read for Recorder {
 impl Write for Recorder {
     fn write(&mut self, new: &[u8]) -> io::Result<usize> {
         let (start, old, within) = self.sector();
-        assert!(start < ALIGNMENT || start >= SLOT_A_START + ROOT_SIZE, "a write to the ESP or the root");
+        assert!(!(ALIGNMENT..SLOT_A_START + ROOT_SIZE).contains(&start), "a write to the ESP or the root");
         let mut bytes = old.clone();
         let length = (&mut bytes[within..]).write(new)?;
         if bytes != old {

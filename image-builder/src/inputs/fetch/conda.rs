@@ -66,10 +66,11 @@ impl Mamba<'_> {
         }
         self.progress.step("Choosing conda-forge packages", None);
         let printed = with_retries("choose conda-forge packages", self.progress, || {
-            let solve = |form| tool::run(self.create()?.args(["--dry-run", form]).args(specs), &mut || ());
+            let solve =
+                |form: &[&str]| tool::run(self.create()?.arg("--dry-run").args(form).args(specs), &mut || ());
             // Only the plain form says why a request cannot be met.
-            solve("--json").map_err(|error| {
-                let said = solve("--quiet").err().unwrap_or(error).to_string();
+            solve(&["--json"]).map_err(|error| {
+                let said = solve(&[]).err().unwrap_or(error).to_string();
                 if self.offline || said.contains("not solve") { Lasting(said).into() } else { anyhow!(said) }
             })
         })?;

@@ -105,16 +105,17 @@ fn sealed_data_outlives_a_power_cut_new_firmware_keys_a_new_tpm_and_a_new_policy
     node(&guest, "reseal");
     assert!(guest.status().storage.weak_slot_expires.is_some());
     assert_has(&node(&guest, "status"), "weaker key slot");
-    extend_dbx(&vm, &mut guest, 1);
+    let without_dbx = fs::read(vm.path(variables::FILE)).unwrap();
+    extend_dbx(&vm, &mut guest);
     guest.power_off();
 
-    let mut guest = vm.boot_ready();
+    let guest = vm.boot_ready();
     assert!(!guest.console().contains("checked the file system"));
     assert_eq!(guest.status().storage.weak_slot_expires, None);
-    extend_dbx(&vm, &mut guest, 2);
     guest.power_off();
 
-    // An unplanned one needs the recovery key.
+    // An unplanned one needs the recovery key, even if it leads back to what an earlier seal asked for.
+    fs::write(vm.path(variables::FILE), without_dbx).unwrap();
     let mut guest = boot_locked(&vm, "dbx or the firmware have changed (PCR 7)");
     fs::write(vm.path("key"), db_key).unwrap();
     let unlock_with_file = format!("unlock --key-file {}", vm.path("key").display());

@@ -114,11 +114,11 @@ pub fn turn_secure_boot_off(vm: &Vm) {
     vm.enter_setup_mode();
 }
 
-/// Has the running node forbid one more hash, as a vendor's dbx update would.
-pub fn extend_dbx(vm: &Vm, guest: &mut Guest, byte: u8) {
+/// Has the running node forbid a first hash, as a vendor's dbx update would.
+pub fn extend_dbx(vm: &Vm, guest: &mut Guest) {
     let sha256_list = uuid::uuid!("c1c41626-504c-4092-aca9-41f936934328").to_bytes_le();
     let sizes = [28 + 48, 0, 48].map(u32::to_le_bytes).concat();
-    fs::write(vm.path("dbx.esl"), [&sha256_list[..], &sizes, &[byte; 48]].concat()).unwrap();
+    fs::write(vm.path("dbx.esl"), [&sha256_list[..], &sizes, &[1; 48]].concat()).unwrap();
     let update = host(
         vm,
         &format!(

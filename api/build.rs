@@ -2,7 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["ashlar/v1/node.proto"], ["proto"])?;
+    let files =
+        protox::compile(["ashlar/v1/node.proto", "ashlar/v1/cluster.proto", "etcd/etcd.proto"], ["proto"])?;
     tonic_prost_build::configure()
         .build_transport(false)
         .btree_map(".")

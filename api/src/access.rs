@@ -7,10 +7,10 @@ use std::fmt;
 
 use ashlar_formats::signed::PublicKey;
 use ashlar_formats::text::printable;
-use ed25519_dalek::{Signature, VerifyingKey};
 use time::UtcDateTime;
 
 use crate::identity::Certificate;
+use crate::server::Trust;
 
 const READING_METHODS: [&str; 5] = ["GetStatus", "GetLogs", "GetConfig", "GetMetrics", "ListDisks"];
 
@@ -19,6 +19,11 @@ pub enum Access {
     ReadOnly,
     Admin,
     Owner,
+    /// At a curator: any other key, which may belong to a node that has no valid certificate.
+    Applicant,
+    /// At a curator: a node with a certificate from the cluster.
+    Member,
+    Curator,
 }
 
 impl Access {
@@ -28,7 +33,14 @@ impl Access {
             Self::ReadOnly => "read-only",
             Self::Admin => "admin",
             Self::Owner => "owner",
+            Self::Applicant => "applicant",
+            Self::Member => "cluster node",
+            Self::Curator => "curator",
         }
+    }
+
+    pub(crate) fn is_machine(self) -> bool {
+        matches!(self, Self::Applicant | Self::Member | Self::Curator)
     }
 }
 
@@ -72,6 +84,8 @@ pub enum Refusal {
     ReadOnly,
     #[error("only the owner's key may ask for this; no issued certificate can")]
     OwnerOnly,
+    #[error("this call is for a {}, and the certificate is not one's", .0.name())]
+    OtherKind(Access),
 }
 
 impl From<Refusal> for tonic::Status {
@@ -91,31 +105,36 @@ pub fn date(seconds: u64) -> String {
 }
 
 /// Judges the certificate of a client that has proved to hold its key. [`Caller::may`] judges its expiry.
-pub(crate) fn identify(der: Option<&[u8]>, owners: &[PublicKey]) -> Result<Caller, Refusal> {
+pub(crate) fn identify(der: Option<&[u8]>, Trust { owners, cluster }: &Trust) -> Result<Caller, Refusal> {
     let certificate = Certificate::parse(der.ok_or(Refusal::NoCertificate)?).ok_or(Refusal::Foreign)?;
     let key = certificate.key().ok_or(Refusal::Foreign)?;
     let name = printable(certificate.name().unwrap_or("unnamed")).into_owned();
     if owners.contains(&key) {
         return Ok(Caller { name, key, access: Access::Owner, expires: None });
     }
-    let signature =
-        Signature::from_slice(&certificate.0.signature_value.data).map_err(|_| Refusal::Foreign)?;
-    let signed = certificate.0.tbs_certificate.as_ref();
-    let mut owners = owners.iter().filter_map(|owner| VerifyingKey::from_bytes(&owner.0).ok());
-    if !owners.any(|owner| owner.verify_strict(signed, &signature).is_ok()) {
-        return Err(Refusal::Foreign);
-    }
-    let granted =
-        [Access::ReadOnly, Access::Admin].into_iter().find(|a| Some(a.name()) == certificate.unit());
+    let among = |kinds: [Access; 2]| kinds.into_iter().find(|kind| Some(kind.name()) == certificate.unit());
+    let granted = match cluster {
+        _ if owners.iter().any(|owner| certificate.is_signed_by(*owner)) => {
+            among([Access::ReadOnly, Access::Admin])
+        }
+        Some(authority) if certificate.is_signed_by(*authority) => among([Access::Member, Access::Curator]),
+        Some(_) => return Ok(Caller { name, key, access: Access::Applicant, expires: None }),
+        None => return Err(Refusal::Foreign),
+    };
     let expires = certificate.0.validity().not_after.timestamp().try_into().unwrap_or(0);
     Ok(Caller { name, key, access: granted.ok_or(Refusal::NoGrant)?, expires: Some(expires) })
 }
 
 /// The least access that may call the method at this HTTP path.
 pub(crate) fn needed(path: &str) -> Access {
-    match path.strip_prefix("/ashlar.v1.Node/") {
-        Some(method) if READING_METHODS.contains(&method) => Access::ReadOnly,
-        Some("GetRecoveryKey" | "Reseal") => Access::Owner,
+    match path.strip_prefix("/ashlar.v1.").and_then(|call| call.split_once('/')) {
+        Some(("Node", method)) if READING_METHODS.contains(&method) => Access::ReadOnly,
+        Some(("Node", "GetRecoveryKey" | "Reseal")) => Access::Owner,
+        Some(("Member", "GetMembership")) => Access::ReadOnly,
+        Some(("Cluster", "ListNodes" | "ListTickets" | "GetSettings" | "ListEvents")) => Access::ReadOnly,
+        Some(("Membership", "Register" | "GetCertificate")) => Access::Applicant,
+        Some(("Membership", _)) => Access::Member,
+        Some(("Peer", _)) => Access::Curator,
         _ => Access::Admin,
     }
 }
@@ -124,6 +143,9 @@ impl Caller {
     pub(crate) fn may(&self, needed: Access, now: u64) -> Result<(), Refusal> {
         match (self.expires, self.access, needed) {
             (Some(at), ..) if at < now => Err(Refusal::Expired { at, now }),
+            (_, held, needed) if held == needed => Ok(()),
+            (_, _, needed) if needed.is_machine() => Err(Refusal::OtherKind(needed)),
+            (_, held, _) if held.is_machine() => Err(Refusal::Foreign),
             (_, Access::ReadOnly | Access::Admin, Access::Owner) => Err(Refusal::OwnerOnly),
             (_, Access::ReadOnly, Access::Admin) => Err(Refusal::ReadOnly),
             _ => Ok(()),
@@ -152,7 +174,8 @@ mod tests {
 
     fn judge(der: &[u8], method: &str, now: u64) -> Result<(), Refusal> {
         let owners = [(&key(1)).into(), (&key(2)).into()];
-        identify(Some(der), &owners)?.may(needed(&format!("/ashlar.v1.Node/{method}")), now)
+        identify(Some(der), &Trust { owners: owners.into(), cluster: None })?
+            .may(needed(&format!("/ashlar.v1.Node/{method}")), now)
     }
 
     #[test]

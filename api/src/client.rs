@@ -57,6 +57,10 @@ pub async fn channel(
     if key.fingerprint != *expected {
         return Err(Error::OtherKey(key));
     }
+    over(stream).await.map_err(|error| unreachable(io::Error::other(error)))
+}
+
+pub(crate) async fn over(stream: TlsStream<TcpStream>) -> Result<Channel, tonic::transport::Error> {
     let mut stream = Some(TokioIo::new(stream));
     let once =
         tower::service_fn(move |_| ready(stream.take().ok_or(io::Error::other("the connection ended"))));
@@ -64,10 +68,9 @@ pub async fn channel(
         .http2_keep_alive_interval(PING_INTERVAL)
         .connect_with_connector(once)
         .await
-        .map_err(|error| unreachable(io::Error::other(error)))
 }
 
-async fn handshake(
+pub(crate) async fn handshake(
     address: SocketAddr,
     identity: Option<&Identity>,
 ) -> io::Result<(TlsStream<TcpStream>, NodeKey)> {

@@ -5,8 +5,8 @@
 use std::io;
 
 use ashlar_formats::signed::PublicKey;
-use ed25519_dalek::SigningKey;
 use ed25519_dalek::pkcs8::{EncodePrivateKey, KeypairBytes};
+use ed25519_dalek::{Signature, SigningKey, VerifyingKey};
 use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, Issuer, KeyPair, PKCS_ED25519};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
@@ -20,7 +20,7 @@ use crate::access::Access;
 use crate::{Fingerprint, tls};
 
 /// The last second of the year 9999, which RFC 5280 (4.1.2.5) gives the meaning "never".
-const NEVER: u64 = 253_402_300_799;
+pub(crate) const NEVER: u64 = 253_402_300_799;
 const NODE_UNIT: &str = "node";
 const TEMPORARY_NODE_UNIT: &str = "node with a temporary key";
 
@@ -74,7 +74,10 @@ impl Identity {
         Self::new(params.self_signed(&pair)?.into(), PrivatePkcs8KeyDer::from(pair.serialize_der()).into())
     }
 
-    fn new(certificate: CertificateDer<'static>, key: PrivateKeyDer<'static>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        certificate: CertificateDer<'static>,
+        key: PrivateKeyDer<'static>,
+    ) -> Result<Self, Error> {
         Ok(Self(CertifiedKey::from_der(vec![certificate], key, &tls::provider())?))
     }
 }
@@ -107,7 +110,7 @@ fn owner_params(key: &SigningKey) -> Result<CertificateParams, Error> {
     params(&PublicKey::from(key).fingerprint(), Access::Owner.name(), NEVER)
 }
 
-fn params(name: &str, unit: &str, expires: u64) -> Result<CertificateParams, Error> {
+pub(crate) fn params(name: &str, unit: &str, expires: u64) -> Result<CertificateParams, Error> {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, name);
     params.distinguished_name.push(DnType::OrganizationalUnitName, unit);
@@ -117,7 +120,7 @@ fn params(name: &str, unit: &str, expires: u64) -> Result<CertificateParams, Err
     Ok(params)
 }
 
-fn key_pair(key: &SigningKey) -> Result<KeyPair, Error> {
+pub(crate) fn key_pair(key: &SigningKey) -> Result<KeyPair, Error> {
     // Without the public half, which makes a PKCS#8 version that OpenSSL 3.0 cannot read.
     let der = KeypairBytes { secret_key: key.to_bytes(), public_key: None }.to_pkcs8_der()?;
     Ok(KeyPair::from_pkcs8_der_and_sign_algo(&der.as_bytes().into(), &PKCS_ED25519)?)
@@ -152,6 +155,12 @@ impl<'a> Certificate<'a> {
         let info = self.0.public_key();
         let bytes = info.subject_public_key.as_ref().try_into().ok()?;
         (info.algorithm.algorithm == OID_SIG_ED25519).then_some(PublicKey(bytes))
+    }
+
+    pub fn is_signed_by(&self, key: PublicKey) -> bool {
+        let signature = Signature::from_slice(&self.0.signature_value.data);
+        let verify = |key: VerifyingKey| key.verify_strict(self.0.tbs_certificate.as_ref(), &signature?);
+        VerifyingKey::from_bytes(&key.0).and_then(verify).is_ok()
     }
 
     pub fn name(&self) -> Option<&str> {

@@ -5,6 +5,7 @@
 //! owner issued.
 
 pub mod access;
+pub mod authority;
 pub mod client;
 mod convert;
 mod fingerprint;
@@ -13,10 +14,16 @@ pub mod server;
 mod tls;
 
 pub use fingerprint::Fingerprint;
-pub use tonic;
+pub use {prost, tonic};
 
 /// The messages and services of `proto/ashlar/v1`.
 #[allow(unused_qualifications, clippy::all, reason = "generated")]
 pub mod v1 {
     tonic::include_proto!("ashlar.v1");
+}
+
+/// The calls of etcd's API that a curator makes.
+#[allow(unused_qualifications, clippy::all, reason = "generated")]
+pub mod etcd {
+    tonic::include_proto!("etcdserverpb");
 }

@@ -3,6 +3,7 @@
 //! Everything that is stored carries a format version. Readers on a node ignore fields that they do not
 //! know, so that what a newer version wrote never stops an older one.
 
+pub mod cluster;
 pub mod cmdline;
 pub mod control;
 pub mod disk;

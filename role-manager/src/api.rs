@@ -9,12 +9,14 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use ashlar_api::access::Caller;
+use ashlar_api::tonic::service::Routes;
 use ashlar_api::tonic::{self, Status};
+use ashlar_api::v1::member_server::MemberServer;
 use ashlar_api::v1::node_server::{self, NodeServer};
 use ashlar_api::v1::reseal_request::Step;
 use ashlar_api::{server, v1};
 use ashlar_formats::control::{LogQuery, LogRecord, Power, Request};
-use ashlar_formats::node_config::{ConfigRequest, ConfigStatus, TRIAL};
+use ashlar_formats::node_config::{ConfigRequest, ConfigStatus, NodeConfig, TRIAL};
 use ashlar_formats::signed::Envelope;
 use ashlar_formats::storage::{DiskReport, RecoveryKey, Reseal, StorageRequest, WrappedKey};
 use ashlar_formats::units::Span;
@@ -24,7 +26,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use crate::init::{self, PROMPTLY};
-use crate::{Node, host, metrics};
+use crate::{Node, cluster, host, metrics};
 
 /// For each kind of access.
 const LOG_READERS: usize = 16;
@@ -38,7 +40,9 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     let listener = host::listen(node.api_address)?;
     let (keys, owners) = (node.key.subscribe(), node.image.trust.owner.clone());
     let log_readers = std::array::from_fn(|_| Arc::new(Semaphore::new(LOG_READERS)));
-    Ok(server::serve(listener, keys, owners, NodeServer::new(Service { node, log_readers })).await?)
+    let member = MemberServer::new(cluster::node::Service(node.clone()));
+    let routes = Routes::new(NodeServer::new(Service { node, log_readers })).add_service(member);
+    Ok(server::serve(listener, keys, server::Trust { owners, cluster: None }, routes).await?)
 }
 
 struct Service {
@@ -119,7 +123,9 @@ impl node_server::Node for Service {
     }
 
     async fn get_config(&self, _: Asked<v1::GetConfigRequest>) -> Answer<v1::GetConfigResponse> {
-        let json = self.ask::<serde_json::Value>(Request::WatchConfig).await?.to_string();
+        let mut config = self.ask::<NodeConfig>(Request::WatchConfig).await?;
+        config.cluster.hide_secrets();
+        let json = serde_json::to_string(&config).map_err(|error| Status::internal(error.to_string()))?;
         answer(v1::GetConfigResponse { json })
     }
 

@@ -1,8 +1,10 @@
 //! The machine that the role manager runs on: its files and its ports.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::PathBuf;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use socket2::{Domain, Socket, Type};
@@ -27,6 +29,19 @@ impl Host {
     pub fn kernel_file(&self, absolute: &str) -> String {
         fs::read_to_string(self.path(absolute)).unwrap_or_default()
     }
+}
+
+/// Replaces a file that only its owner can read. After a power cut it is the old file or the new one.
+pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("/"));
+    let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(folder)?;
+    let draft = path.with_added_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)?;
+    folder.ancestors().take(missing + 1).try_for_each(|folder| File::open(folder)?.sync_all())
 }
 
 /// `[::]` means every address of both families, even on a kernel with IPv6 turned off.

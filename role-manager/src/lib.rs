@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!          ┌─ config ─→ roles ─ Declare ─→ init
-//! init ────┼─ status ─→ node_key ─→ api, screen
+//! init ────┼─ status ─→ node_key ─→ api, screen, cluster ─ assignment ─→ roles
 //!          └─ config ─→ metrics
 //! ```
 //!
@@ -10,6 +10,8 @@
 //! No part waits on another, and one that fails is started again alone.
 
 mod api;
+pub mod cluster;
+pub mod curator;
 mod host;
 mod init;
 mod jobs;
@@ -28,6 +30,7 @@ use std::time::Duration;
 use ashlar_api::identity::Identity;
 use ashlar_formats::control::SOCKET_PATH;
 use ashlar_formats::image::ImageInfo;
+use ed25519_dalek::SigningKey;
 use tokio::sync::watch;
 
 use crate::host::Host;
@@ -41,8 +44,18 @@ struct Node {
     api_address: SocketAddr,
     /// None until it is known whether /var will open.
     key: watch::Sender<Option<Identity>>,
+    /// The key that the node goes by in a cluster. None until /var is open.
+    secret: watch::Sender<Option<SigningKey>>,
+    /// None until then too, and always in an image without the cluster layer.
+    agent: watch::Sender<Option<Arc<cluster::Agent>>>,
     /// A client has asked for a shutdown, and should hear the answer before this process ends.
     owes_answer: AtomicBool,
+}
+
+impl Node {
+    fn can_cluster(&self) -> bool {
+        self.image.layers.iter().any(|layer| layer == ashlar_formats::cluster::LAYER)
+    }
 }
 
 /// The parts, which run on the current runtime until that ends.
@@ -58,11 +71,16 @@ impl RoleManager {
             host,
             api_address,
             key: watch::Sender::new(None),
+            secret: watch::Sender::new(None),
+            agent: watch::Sender::new(None),
             owes_answer: AtomicBool::new(false),
         });
         parts::keep("roles", node.clone(), roles::run);
         if node.image.layers.iter().any(|layer| layer == "jobs") {
             parts::keep("jobs", node.image.clone(), jobs::run);
+        }
+        if node.can_cluster() {
+            parts::keep("cluster", node.clone(), cluster::node::run);
         }
         parts::keep("node key", node.clone(), node_key::run);
         parts::keep("API", node.clone(), api::run);

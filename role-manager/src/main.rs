@@ -1,12 +1,12 @@
-//! The role manager as init starts it. Its stderr is the journal.
+//! The role manager as init starts it; with a word, one of its cluster's services. Its stderr is the journal.
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
-use std::{fs, process};
+use std::{env, fs, process};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use ashlar_formats::image::{API_PORT, INFO_PATH};
-use ashlar_role_manager::RoleManager;
+use ashlar_role_manager::{RoleManager, cluster, curator};
 use tokio::signal::unix::{SignalKind, signal};
 
 struct Stderr;
@@ -35,6 +35,19 @@ impl log::Log for Stderr {
 async fn main() -> Result<()> {
     log::set_logger(&Stderr)?;
     log::set_max_level(log::LevelFilter::Info);
+    let words: Vec<String> = env::args().skip(1).collect();
+    match words.split_first() {
+        None => manage_roles().await,
+        Some((word, [])) if word == "curator" => {
+            curator::start()?;
+            std::future::pending().await
+        }
+        Some((word, rest)) if word == "etcd" => match cluster::launch_etcd(rest)? {},
+        Some(_) => bail!("only init starts this program"),
+    }
+}
+
+async fn manage_roles() -> Result<()> {
     let image = fs::read(INFO_PATH).with_context(|| format!("cannot read {INFO_PATH}"))?;
     let image = serde_json::from_slice(&image).with_context(|| format!("{INFO_PATH} is damaged"))?;
     let mut told_to_stop = signal(SignalKind::terminate())?;

@@ -3,12 +3,10 @@
 //! The lasting key is in /var, so it is as safe as the state is. Without /var the node uses a key of this
 //! boot, which a restart of the role manager does not change. The first boot's key becomes the lasting one.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use ashlar_api::identity::{Identity, generate_key};
@@ -22,6 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::Node;
+use crate::host::write_private;
 use crate::init::PROMPTLY;
 
 const LASTING: &str = "/var/lib/ashlar/node-key";
@@ -54,13 +53,16 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         }
     };
     if storage.in_memory {
+        node.secret.send_replace(Some(this_boots(&node)?));
         return use_this_boots(&node).await;
     }
     let lasting = lasting_key(&node).await;
     if lasting.is_err() {
         use_this_boots(&node).await?;
     }
-    answer_with(&node, &lasting?, false).await
+    let lasting = lasting?;
+    node.secret.send_replace(Some(lasting.clone()));
+    answer_with(&node, &lasting, false).await
 }
 
 async fn lasting_key(node: &Node) -> Result<SigningKey> {
@@ -121,15 +123,7 @@ fn read(path: &Path) -> io::Result<Option<SigningKey>> {
 }
 
 fn write(path: &Path, key: &SigningKey) -> io::Result<()> {
-    let folders = || path.ancestors().skip(1).take(3);
-    folders().next().map_or(Ok(()), fs::create_dir_all)?;
-    let draft = path.with_added_extension("new");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(&serde_json::to_vec(&Stored { format: FORMAT, secret: key.to_bytes() })?)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
-    // The root is read-only, and cannot be synced.
-    folders().filter(|folder| folder.parent().is_some()).try_for_each(|folder| File::open(folder)?.sync_all())
+    write_private(path, &serde_json::to_vec(&Stored { format: FORMAT, secret: key.to_bytes() })?)
 }
 
 #[cfg(test)]

@@ -1,26 +1,87 @@
-//! Declares the services of the node's roles, and again whenever the roles change.
+//! The role reconciler: declares the services of the node's roles, and again whenever the roles change or
+//! init is found running something else.
 //!
-//! This waits on nothing but init: not on storage, keys or the API.
+//! A lone node's roles are its config's, and wait on nothing but init. In an image that can be in a cluster they
+//! wait for /var, which says whether it is: then they are those that the cluster last gave it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ashlar_formats::cluster::CONSENSUS_MEMBER;
 use ashlar_formats::control::Request;
 use ashlar_formats::node_config::{NodeConfig, services_of};
-use ashlar_formats::service::{Role, Services};
+use ashlar_formats::service::{RESERVED_NAMES, Role, Services};
+use ashlar_formats::status::Status;
+use tokio::sync::watch;
+use tokio::time::{MissedTickBehavior, interval};
 
 use crate::Node;
+use crate::cluster::consensus;
 use crate::init::PROMPTLY;
 
+/// Declaring what is so already disturbs nothing, so it is simply repeated.
+const DRIFT_CHECK: Duration = Duration::from_secs(10);
+
 pub async fn run(node: Arc<Node>) -> Result<()> {
+    let agent =
+        node.agent.subscribe().wait_for(|agent| agent.is_some() || !node.can_cluster()).await?.clone();
+    let lone = watch::Sender::new(None);
+    let mut memberships = agent.as_ref().map_or(&lone, |agent| &agent.saved).subscribe();
     let mut configs = node.init.follow::<NodeConfig>(Request::WatchConfig).await?;
+    let mut config = configs.expect().await?;
+    let mut checks = interval(DRIFT_CHECK);
+    checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut planned: Option<(_, (Vec<String>, Services))> = None;
     loop {
-        let wanted = configs.expect().await?.roles;
-        let (roles, services) = plan(&node.image.roles, wanted);
-        let declare = Request::Declare { roles, services };
-        node.init.call::<()>(declare, PROMPTLY).await.context("cannot declare the services")?;
+        let saved = memberships.borrow_and_update().clone();
+        let mut defined = node.image.roles.clone();
+        let wanted =
+            match (saved.as_ref().and_then(|saved| saved.assignment.as_ref()), node.secret.borrow().as_ref())
+            {
+                (Some(assignment), Some(key)) => {
+                    let built_in =
+                        consensus::role(key, assignment, &node.image.trust.owner, node.api_address.ip())?;
+                    defined
+                        .entry(CONSENSUS_MEMBER.into())
+                        .or_default()
+                        .services
+                        .extend(built_in.unwrap_or_default().services);
+                    Some(consensus::roles_to_run(assignment))
+                }
+                // A founder has its roles in a moment, and must not be called ready without them.
+                _ => config.cluster.bootstrap.is_none().then(|| config.roles.clone()),
+            };
+        if let Some(wanted) = wanted {
+            // Planned only when something has changed, so that a role that is left out is said once.
+            let from = (defined, wanted);
+            let known = planned.take().filter(|(known, _)| *known == from);
+            let (_, plan) = planned.insert(known.unwrap_or_else(|| (from.clone(), plan(&from.0, from.1))));
+            let (roles, services) = plan.clone();
+            node.init
+                .call::<()>(Request::Declare { roles, services }, PROMPTLY)
+                .await
+                .context("cannot declare the services")?;
+            checks.reset();
+        }
+        tokio::select! {
+            next = configs.expect() => config = next?,
+            changed = memberships.changed() => changed?,
+            _ = checks.tick() => if let Some((_, (roles, services))) = &planned && has_drifted(&node.init.status().await?, roles, services) {
+                log::warn!("init does not run what the roles ask for; declaring them again");
+            },
+        }
     }
+}
+
+fn has_drifted(status: &Status, roles: &[String], services: &Services) -> bool {
+    let is_stray = |(name, service): (&String, &ashlar_formats::status::ServiceStatus)| {
+        !services.contains_key(name) && !RESERVED_NAMES.contains(&&**name) && service.state.is_healthy()
+    };
+    status.roles != roles
+        || services.keys().any(|name| !status.services.contains_key(name))
+        || status.services.iter().any(is_stray)
 }
 
 /// The roles that can run, and their services. A saved config may name a role that this version of the image

@@ -40,6 +40,12 @@ const REFUSED: usize = 16;
 const REFUSED_TIME: Duration = Duration::from_secs(5);
 /// For each kind of access.
 const CONNECTIONS: usize = 32;
+const APPLICANTS: usize = 256;
+/// Longer than any call that an applicant can make.
+const APPLICANT_TIME: Duration = Duration::from_secs(45);
+/// More than a cluster may have nodes.
+const MACHINES: usize = 4500;
+const MACHINE_REQUEST_SIZE: usize = 32 << 10;
 const STREAMS: u32 = 8;
 const HEADER_SIZE: u32 = 8 << 10;
 const BUFFER_SIZE: u32 = 64 << 10;
@@ -70,11 +76,21 @@ impl<S> Grpc for S where
 {
 }
 
+/// Whom a door lets in.
+pub struct Trust {
+    pub owners: Vec<PublicKey>,
+    /// At a curator, the cluster's authority.
+    pub cluster: Option<PublicKey>,
+}
+
 struct Door<S> {
     service: S,
-    owners: Vec<PublicKey>,
+    trust: Trust,
     refused: Seats<IpAddr>,
-    /// By [`Access`].
+    /// By network, as keys cost a stranger nothing.
+    applicants: Seats<IpAddr>,
+    machines: Seats<PublicKey>,
+    /// For operators, by [`Access`].
     admitted: [Seats<PublicKey>; 3],
     last_logged_refusal: AtomicU64,
 }
@@ -83,12 +99,14 @@ struct Door<S> {
 pub async fn serve(
     listener: TcpListener,
     mut identity: watch::Receiver<Option<Identity>>,
-    owners: Vec<PublicKey>,
+    trust: Trust,
     service: impl Grpc,
 ) -> io::Result<()> {
     let door = Arc::new(Door {
         service,
-        owners,
+        trust,
+        applicants: Seats::new(APPLICANTS),
+        machines: Seats::new(MACHINES),
         refused: Seats::new(REFUSED),
         admitted: std::array::from_fn(|_| Seats::new(CONNECTIONS)),
         last_logged_refusal: AtomicU64::new(0),
@@ -149,13 +167,18 @@ fn now() -> u64 {
 impl<S: Grpc> Door<S> {
     async fn attend(self: Arc<Self>, stream: TlsStream<TcpStream>, peer: SocketAddr) {
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
-        let caller = access::identify(certificate.map(AsRef::as_ref), &self.owners);
-        let is_welcome = |caller: &&Caller| caller.may(Access::ReadOnly, now()).is_ok();
+        let caller = access::identify(certificate.map(AsRef::as_ref), &self.trust);
+        let is_welcome = |caller: &&Caller| caller.may(caller.access, now()).is_ok();
         let seat = match caller.as_ref().ok().filter(is_welcome) {
+            Some(Caller { access: Access::Applicant, .. }) => self.applicants.take(network_of(peer)),
+            Some(caller) if caller.access.is_machine() => self.machines.take(caller.key),
             Some(caller) => self.admitted[caller.access as usize].take(caller.key),
             None => self.refused.take(network_of(peer)),
         };
         let overstayed = async {
+            if caller.as_ref().is_ok_and(|caller| caller.access == Access::Applicant) {
+                return sleep(APPLICANT_TIME).await;
+            }
             while caller.as_ref().ok().filter(is_welcome).is_some() {
                 sleep(EXPIRY_CHECK).await;
             }
@@ -196,9 +219,13 @@ impl<S: Grpc> Door<S> {
         let needed = access::needed(head.uri.path());
         let allowed = caller.and_then(|caller| caller.may(needed, now()).map(|()| caller));
         let caller = allowed.inspect_err(|refusal| self.log_refusal(peer, refusal))?;
-        let limit = if needed == Access::ReadOnly { READING_REQUEST_SIZE } else { REQUEST_SIZE };
+        let limit = match needed {
+            Access::ReadOnly => READING_REQUEST_SIZE,
+            Access::Admin | Access::Owner => REQUEST_SIZE,
+            _ => MACHINE_REQUEST_SIZE,
+        };
         let body = read_whole(body, limit).await?;
-        if needed != Access::ReadOnly {
+        if matches!(needed, Access::Admin | Access::Owner) {
             log::info!("{caller} at {} calls {}", peer.ip(), printable(head.uri.path()));
         }
         head.extensions.insert(caller);

@@ -1,5 +1,6 @@
 //! The command line. Results go to stdout; progress and logs go to stderr.
 
+mod cluster;
 mod examine;
 mod flash;
 mod machines;
@@ -49,6 +50,8 @@ enum Command {
     Netboot(netboot::Command),
     #[command(flatten)]
     Node(node::Command),
+    #[command(flatten)]
+    Cluster(cluster::Command),
 }
 
 /// The plain TOML in `config`, signed with the owner's key of the project in `dir`.
@@ -64,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Machines(command) => machines::run(&context, *command),
         Command::Flash(command) => flash::run(&context, command),
         Command::Netboot(command) => netboot::run(&context, command),
+        Command::Cluster(command) => cluster::run(&context, command),
         Command::Node(command) => node::run(&context, command),
     };
     result.unwrap_or_else(|error| {

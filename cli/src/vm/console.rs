@@ -77,6 +77,13 @@ pub fn fingerprint(folder: &Path) -> Option<String> {
     })
 }
 
+/// The IPv4 address that the node last said a link has.
+pub fn address(folder: &Path) -> Option<std::net::Ipv4Addr> {
+    let is_link = |line: &&str| line.starts_with("ashlar: eth");
+    let leased = |word: &str| Some(word.trim_end_matches(',').parse::<ipnet::Ipv4Net>().ok()?.addr());
+    whole(folder).lines().rev().filter(is_link).find_map(|line| line.split(' ').find_map(leased))
+}
+
 pub struct Console {
     log: File,
     unread: Vec<u8>,

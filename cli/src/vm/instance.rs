@@ -17,8 +17,9 @@ use rustix::process::{Flock, FlockType, Pid, Signal, fcntl_getlk, kill_process};
 
 use super::console;
 use super::host::{Accelerator, QEMU, cannot_start};
-use super::machine::{MONITOR_SOCKET, Machine, PID_FILE, TPM_SOCKET};
+use super::machine::{MONITOR_SOCKET, Machine, TPM_SOCKET};
 
+const PID_FILE: &str = "qemu.pid";
 const TPM_FOLDER: &str = "tpm";
 const TPM_LOCK: &str = "tpm/.lock";
 /// What QEMU and swtpm print.
@@ -48,7 +49,20 @@ impl Instance {
     }
 
     pub fn start(machine: &Machine, folder: &Path, lifetime: Lifetime) -> Result<Self> {
-        let arguments = machine.arguments(folder, Accelerator::of_this_host())?;
+        Self::start_with(
+            machine.arguments(folder, Accelerator::of_this_host())?,
+            machine.tpm,
+            folder,
+            lifetime,
+        )
+    }
+
+    /// A QEMU that is no VM, and runs on by itself.
+    pub(super) fn start_bare(arguments: Vec<String>, folder: &Path) -> Result<Self> {
+        Self::start_with(arguments, false, folder, Lifetime::Free)
+    }
+
+    fn start_with(arguments: Vec<String>, tpm: bool, folder: &Path, lifetime: Lifetime) -> Result<Self> {
         let mut instance = Self::at(folder);
         ensure!(!instance.is_running(), "the VM is running already");
         instance.kill()?;
@@ -58,7 +72,7 @@ impl Instance {
         for file in [console::LOG, HOST_LOG] {
             File::create(folder.join(file))?;
         }
-        if machine.tpm {
+        if tpm {
             fs::create_dir_all(folder.join(TPM_FOLDER))?;
             let mut swtpm = Command::new("swtpm");
             swtpm.args(["socket", "--tpm2", "--terminate", "--tpmstate", &format!("dir={TPM_FOLDER}")]);
@@ -68,7 +82,10 @@ impl Instance {
                 lifetime,
             )?;
         }
-        instance.launch(Command::new(QEMU).args(arguments), MONITOR_SOCKET, lifetime)?;
+        let mut qemu = Command::new(QEMU);
+        qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-pidfile", PID_FILE]);
+        qemu.args(["-qmp", &format!("unix:{MONITOR_SOCKET},server=on,wait=off")]);
+        instance.launch(qemu.args(arguments), MONITOR_SOCKET, lifetime)?;
         // QEMU listens before it has checked its devices, and answers after.
         if instance.monitor("query-status", serde_json::json!({})).is_err() {
             instance.wait_until_ended(Duration::from_secs(2));

@@ -12,12 +12,12 @@ use ashlar_formats::job;
 use ashlar_formats::units::{ByteSize, GIB, MIB};
 
 use super::host::{Accelerator, Firmware};
+use super::switch::Plug;
 use super::{console, variables};
 
 pub(super) const KERNEL: &str = "kernel";
 pub(super) const INITRD: &str = "initrd";
 pub(super) const CMDLINE: &str = "cmdline";
-pub(super) const PID_FILE: &str = "qemu.pid";
 pub(super) const MONITOR_SOCKET: &str = "monitor.sock";
 pub(super) const TPM_SOCKET: &str = "tpm.sock";
 pub(super) const JOB_SOCKET: &str = "job.sock";
@@ -66,6 +66,8 @@ pub struct Machine {
     pub tpm: bool,
     pub disks: Vec<Disk>,
     pub network: Network,
+    /// A port of a switch, which takes the place of `network`.
+    pub plug: Option<Plug>,
     /// A QEMU device, with any options.
     pub nic: String,
     /// A file that holds a signed node config.
@@ -84,6 +86,7 @@ impl Default for Machine {
             tpm: true,
             disks: Vec::new(),
             network: Network::Offline,
+            plug: None,
             nic: "virtio-net-pci".into(),
             node_config: None,
             shares: Vec::new(),
@@ -114,15 +117,14 @@ impl Arguments {
 
 impl Machine {
     pub(super) fn arguments(&self, folder: &Path, accelerator: Accelerator) -> Result<Vec<String>> {
-        let mut qemu = Arguments(vec!["-nodefaults".into(), "-no-user-config".into()]);
+        let mut qemu = Arguments::default();
         match accelerator {
             Accelerator::Kvm => qemu.add("-accel", "kvm").add("-cpu", "host"),
             // Newer models boot more slowly, as their vector instructions are costly to emulate.
             Accelerator::Emulation(_) => qemu.add("-accel", "tcg").add("-cpu", "Westmere,+rdrand"),
         };
         qemu.add("-smp", self.cpus.to_string()).add("-m", format!("{}M", self.memory.0 / MIB));
-        qemu.add("-display", "none").add("-pidfile", PID_FILE).add("-device", "virtio-rng-pci");
-        qemu.add("-qmp", format!("unix:{MONITOR_SOCKET},server=on,wait=off"));
+        qemu.add("-device", "virtio-rng-pci");
         let console = format!("path={},logfile={},logappend=on", console::SOCKET, console::LOG);
         qemu.add("-chardev", format!("socket,id=console,server=on,wait=off,{console}"))
             .add("-serial", "chardev:console");
@@ -146,7 +148,10 @@ impl Machine {
             let boot = if n == 0 { ",bootindex=1" } else { "" };
             qemu.add("-device", format!("virtio-blk-pci,drive=disk{n},serial={serial},{sectors}{boot}"));
         }
-        if self.network != Network::None {
+        if let Some(plug) = &self.plug {
+            qemu.add("-netdev", format!("stream,id=net,addr.type=unix,addr.path={}", plug.socket()));
+            qemu.add("-device", format!("{},netdev=net,romfile=,mac={}", self.nic, plug.mac()));
+        } else if self.network != Network::None {
             let restrict = if self.network == Network::Open { "off" } else { "on" };
             qemu.add("-netdev", format!("user,id=net,restrict={restrict}"));
             qemu.add("-device", format!("{},netdev=net,romfile=", self.nic));

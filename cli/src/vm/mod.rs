@@ -11,6 +11,7 @@ pub(crate) mod job;
 mod machine;
 mod monitor;
 pub(crate) mod store;
+pub(crate) mod switch;
 pub mod variables;
 
 pub use instance::{Instance, Lifetime};

@@ -51,12 +51,13 @@ fn exchange(monitor: &mut BufReader<UnixStream>, command: &str, arguments: Value
     bail!("QEMU ended")
 }
 
-/// Guest port to host port, from the table of `info usernet`.
-fn parse_forwards(table: &str) -> BTreeMap<u16, SocketAddr> {
+/// The guest's end to the host's, from the table of `info usernet`.
+fn parse_forwards(table: &str) -> BTreeMap<SocketAddr, SocketAddr> {
     let row = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        ["TCP[HOST_FORWARD]", _, _, host, _, guest, ..] => {
-            Some((guest.parse().ok()?, SocketAddr::from((Ipv4Addr::LOCALHOST, host.parse().ok()?))))
-        }
+        ["TCP[HOST_FORWARD]", _, _, host, address, port, ..] => Some((
+            format!("{address}:{port}").parse().ok()?,
+            SocketAddr::from((Ipv4Addr::LOCALHOST, host.parse().ok()?)),
+        )),
         _ => None,
     };
     table.lines().filter_map(row).collect()
@@ -99,6 +100,10 @@ impl Instance {
 
     /// Where each forwarded port of the guest is.
     pub fn forwards(&self) -> Result<BTreeMap<u16, SocketAddr>> {
+        Ok(self.all_forwards()?.into_iter().map(|(guest, host)| (guest.port(), host)).collect())
+    }
+
+    pub(super) fn all_forwards(&self) -> Result<BTreeMap<SocketAddr, SocketAddr>> {
         Ok(parse_forwards(&self.monitor_line("info usernet")?))
     }
 

@@ -9,11 +9,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use ashlar_formats::cluster::id_of_fingerprint;
 use ashlar_formats::image::API_PORT;
 use ashlar_formats::text::{NAME_RULE, is_name};
 use ashlar_formats::units::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use super::switch::{Plug, Switch};
 use super::{Forward, Instance, console, host};
 
 pub const FORMAT: u32 = 1;
@@ -29,6 +31,7 @@ pub struct Record {
     pub tpm: bool,
     pub offline: bool,
     pub ports: Vec<Forward>,
+    pub plug: Option<Plug>,
 }
 
 pub struct Stored {
@@ -105,6 +108,24 @@ impl Stored {
         Ok(File::open(&self.folder)?.sync_all()?)
     }
 
+    /// Where a port of the guest is, on the host's loopback address.
+    pub fn reach(&self, port: u16) -> Result<SocketAddr> {
+        let (name, mut instance) = (&self.name, Instance::at(&self.folder));
+        ensure!(
+            instance.is_running(),
+            "the VM {name} is not running; start it with `ashlar vm start {name}`"
+        );
+        if let Some(plug) = self.record()?.and_then(|record| record.plug) {
+            let address = console::address(&self.folder)
+                .with_context(|| format!("the VM {name} has no address yet"))?;
+            return Switch::named(&plug.switch)?.reach(address, port);
+        }
+        if !instance.forwards()?.contains_key(&port) {
+            instance.forward(Forward { host: Some(0), guest: port })?;
+        }
+        instance.forwards()?.remove(&port).context("QEMU did not forward the port")
+    }
+
     /// Clears away what an interrupted making or removing left.
     pub fn empty(&self) -> Result<()> {
         for path in fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path()) {
@@ -131,11 +152,15 @@ pub struct Reachable {
 pub fn lookup(name: &str) -> Result<Option<Reachable>> {
     let Ok(vm) = Stored::existing(name) else { return Ok(None) };
     let Some(record) = vm.record()? else { return Ok(None) };
-    let mut instance = Instance::at(&vm.folder);
-    ensure!(instance.is_running(), "the VM {name} is not running; start it with `ashlar vm start {name}`");
-    let api = instance
-        .forwards()?
-        .remove(&API_PORT)
-        .context("the VM's API port is not forwarded; start it again")?;
+    let api = vm.reach(API_PORT)?;
     Ok(Some(Reachable { api, fingerprint: console::fingerprint(&vm.folder), project: record.project }))
+}
+
+/// The id of the node in a VM, by the key on its console.
+pub fn node_in(name: &str) -> Option<String> {
+    Some(id_of_fingerprint(&console::fingerprint(&Stored::existing(name).ok()?.folder)?))
+}
+
+pub fn with_node(id: &str) -> Result<Option<Stored>> {
+    Ok(list()?.into_iter().find(|vm| node_in(&vm.name).is_some_and(|found| found == id)))
 }

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::machine::Machine;
 pub use self::sysctls::path as sysctl_path;
+use crate::cluster::ClusterConfig;
 use crate::image::API_PORT;
 use crate::install::InstallConfig;
 use crate::network::{HOSTNAME_RULE, NetworkConfig, TimeConfig, is_hostname};
@@ -42,6 +43,7 @@ pub struct NodeConfig {
     pub storage: StorageConfig,
     pub disks: Vec<DataDisk>,
     pub install: InstallConfig,
+    pub cluster: ClusterConfig,
     /// Serves Prometheus metrics over plain HTTP, to anyone who can reach the port.
     pub metrics: Option<MetricsConfig>,
 }
@@ -93,6 +95,7 @@ impl NodeConfig {
         storage::check(&self.disks)?;
         sysctls::check(&self.sysctls)?;
         self.install.check()?;
+        self.cluster.check(&self.roles, roles)?;
         if self.metrics.is_some_and(|metrics| [0, API_PORT].contains(&metrics.port)) {
             let problem = format!("give a port from 1 to 65535 other than the API's, {API_PORT}");
             return Err(Error::new("metrics.port", problem));

@@ -27,8 +27,11 @@ use crate::contents::{Compression, SecureBoot};
 pub const FILE: &str = "ashlar.toml";
 
 const BASE: &str = "base";
-const LAYERS: [(&str, &str); 2] =
-    [(BASE, include_str!("../../../rootfs/base.toml")), ("jobs", include_str!("../../../rootfs/jobs.toml"))];
+const LAYERS: [(&str, &str); 3] = [
+    (BASE, include_str!("../../../rootfs/base.toml")),
+    ("jobs", include_str!("../../../rootfs/jobs.toml")),
+    ("cluster", include_str!("../../../rootfs/cluster.toml")),
+];
 
 /// The names that `include` takes.
 pub fn layer_names() -> [&'static str; LAYERS.len()] {

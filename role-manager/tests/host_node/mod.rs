@@ -64,9 +64,14 @@ fn runtime() -> Runtime {
 
 impl HostNode {
     pub fn start(image: ImageInfo, storage: VolumeState) -> Self {
+        let mut node = Self::without_role_manager(image, storage);
+        node.restart_role_manager();
+        node
+    }
+
+    pub fn without_role_manager(image: ImageInfo, storage: VolumeState) -> Self {
         let (root, init) = (TempDir::new().unwrap(), Arc::new(Init::default()));
-        let mut node =
-            Self { runtimes: vec![runtime()], init: init.clone(), api: free_address(), image, root };
+        let node = Self { runtimes: vec![runtime()], init: init.clone(), api: free_address(), image, root };
         node.set_storage(storage);
         let socket = node.path(SOCKET_PATH);
         fs::create_dir_all(socket.parent().unwrap()).unwrap();
@@ -79,8 +84,11 @@ impl HostNode {
                 tokio::spawn(init.clone().attend(client));
             }
         });
-        node.restart_role_manager();
         node
+    }
+
+    pub fn stop_role_manager(&mut self) {
+        self.runtimes.truncate(1);
     }
 
     /// As after a crash: /run and init stay as they are.

@@ -1,6 +1,6 @@
 //! `ashlar run` and `ashlar vm`.
 
-mod named;
+pub(super) mod named;
 mod run;
 mod watch;
 
@@ -39,35 +39,38 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
 }
 
 /// What both kinds of VM can be told.
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub struct Hardware {
     /// Virtual CPUs [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
-    cpus: Option<u32>,
+    pub cpus: Option<u32>,
     /// Memory, such as 512MiB or 4GiB; a bare number is MiB [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = memory)]
-    memory: Option<ByteSize>,
+    pub memory: Option<ByteSize>,
     /// The size of the system disk, which takes only what is written [default: 16GiB more than the least]
     #[arg(long, value_name = "SIZE")]
-    disk_size: Option<ByteSize>,
+    pub disk_size: Option<ByteSize>,
     /// Offer a TCP port of the guest on 127.0.0.1: at the same number if that is free, or at HOST (0 is any)
     #[arg(long = "port", value_name = "[HOST:]GUEST")]
-    ports: Vec<Forward>,
+    pub ports: Vec<Forward>,
     /// Let the guest reach no network; forwarded ports still work
     #[arg(long, env = "ASHLAR_VM_OFFLINE", value_parser = clap::builder::FalseyValueParser::new())]
-    offline: bool,
+    pub offline: bool,
     /// Give the VM no TPM
     #[arg(long)]
-    no_tpm: bool,
+    pub no_tpm: bool,
     /// A node config to sign and give to the node
     #[arg(long, value_name = "FILE")]
-    node_config: Option<PathBuf>,
+    pub node_config: Option<PathBuf>,
     /// Pass a word on to QEMU
     #[arg(long = "qemu-arg", value_name = "WORD", allow_hyphen_values = true)]
-    qemu_arguments: Vec<String>,
+    pub qemu_arguments: Vec<String>,
+    /// For `vm start`: put the VM on the network of a cluster that `ashlar cluster up` made, by its image's name
+    #[arg(long, value_name = "NAME", conflicts_with = "ports")]
+    pub switch: Option<String>,
 }
 
-fn memory(text: &str) -> Result<ByteSize> {
+pub fn memory(text: &str) -> Result<ByteSize> {
     let size =
         text.trim().parse::<u32>().map_or_else(|_| text.parse(), |mib| Ok(ByteSize(u64::from(mib) * MIB)))?;
     ensure!(size.0 >= 128 * MIB, "a node needs at least 128MiB");

@@ -16,6 +16,7 @@ use crate::commands::project::build_if_stale;
 use crate::vm::console::{self, Event};
 use crate::vm::host::Accelerator;
 use crate::vm::store::{self, Record, Stored};
+use crate::vm::switch::{PORTS, Plug, Switch};
 use crate::vm::{Disk, Instance, Lifetime, Machine, Network, disk, variables};
 
 const DISK: &str = "disk.raw";
@@ -55,27 +56,35 @@ pub enum Command {
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
     match command {
         Command::Start { name, hardware, timeout } => {
-            return start(
-                context,
-                &Stored::named(&name)?,
-                &hardware,
-                timeout.map_or(BOOT_LIMIT, |span| span.0),
-            );
+            let vm = Stored::named(&name)?;
+            if !power_on(context, &vm, &hardware)? {
+                eprintln!("{name} is running already, with the options that it was started with");
+            }
+            let ready = wait_until_ready(&vm, timeout.map_or(BOOT_LIMIT, |span| span.0))?;
+            println!("{}", if context.json { describe(&vm)?.to_string() } else { ready });
         }
         Command::Stop { name } => stop(&Stored::existing(&name)?)?,
         Command::Kill { name } => Instance::at(&Stored::existing(&name)?.folder).kill()?,
         Command::Console { name, follow } => {
             show_console(&Stored::existing(&name)?, follow || std::io::stdout().is_terminal())?
         }
-        Command::Rm { name } => {
-            let vm = Stored::existing(&name)?;
-            let _alone = vm.lock()?;
-            Instance::at(&vm.folder).kill()?;
-            vm.remove()?;
-        }
+        Command::Rm { name } => remove(&Stored::existing(&name)?)?,
         Command::List => list(context)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+pub fn remove(vm: &Stored) -> Result<()> {
+    let _alone = vm.lock()?;
+    Instance::at(&vm.folder).kill()?;
+    vm.remove()
+}
+
+/// The lowest port that no VM has.
+fn free_plug(switch: &str) -> Result<Plug> {
+    let taken: Vec<_> = store::list()?.iter().filter_map(|vm| vm.record().ok()??.plug).collect();
+    let mut plugs = (1..=PORTS).map(|port| Plug { switch: switch.into(), port });
+    plugs.find(|plug| !taken.contains(plug)).with_context(|| format!("a switch has room for {PORTS} VMs"))
 }
 
 fn create(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Record> {
@@ -94,10 +103,16 @@ fn create(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Record>
         tpm: !hardware.no_tpm,
         offline: false,
         ports: Vec::new(),
+        plug: None,
     })
 }
 
-fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Instance> {
+/// False if it was running already.
+pub fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<bool> {
+    if Instance::at(&vm.folder).is_running() {
+        return Ok(false);
+    }
+    let _alone = vm.lock()?;
     let mut record = match vm.record()? {
         Some(record) => {
             let same = hardware.disk_size.is_none() && !(hardware.no_tpm && record.tpm);
@@ -115,6 +130,19 @@ fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Insta
     record.offline |= hardware.offline;
     if !hardware.ports.is_empty() {
         record.ports.clone_from(&hardware.ports);
+    }
+    if let Some(switch) = hardware
+        .switch
+        .as_ref()
+        .filter(|switch| record.plug.as_ref().is_none_or(|plug| plug.switch != **switch))
+    {
+        record.plug = Some(free_plug(switch)?);
+    }
+    if let Some(Plug { switch, .. }) = &record.plug {
+        ensure!(
+            Switch::named(switch)?.is_running(),
+            "the switch {switch} is not running; `ashlar cluster up` starts it"
+        );
     }
     if let Some(config) = hardware.signed_config(&record.project)? {
         vm.write(NODE_CONFIG, &config)?;
@@ -135,26 +163,24 @@ fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<Insta
             throw_away: false,
         }],
         network: if record.offline { Network::Offline } else { Network::Open },
+        plug: record.plug.clone(),
         node_config: Some(vm.folder.join(NODE_CONFIG)).filter(|config| config.exists()),
         extra_arguments: hardware.qemu_arguments.clone(),
         ..Machine::default()
     };
     let mut instance = Instance::start(&machine, &vm.folder, Lifetime::Free)?;
     eprintln!("Booting {} under {}", vm.name, Accelerator::of_this_host());
-    let ports = super::forward(&instance, &record.ports).inspect_err(|_| drop(instance.kill()))?;
-    ports.iter().for_each(|line| eprintln!("  {line}"));
-    Ok(instance)
+    if record.plug.is_none() {
+        let ports = super::forward(&instance, &record.ports).inspect_err(|_| drop(instance.kill()))?;
+        ports.iter().for_each(|line| eprintln!("  {line}"));
+    }
+    Ok(true)
 }
 
-fn start(context: &Context, vm: &Stored, hardware: &Hardware, limit: Duration) -> Result<ExitCode> {
-    let mut instance = Instance::at(&vm.folder);
-    if instance.is_running() {
-        eprintln!("{} is running already, with the options that it was started with", vm.name);
-    } else {
-        let _alone = vm.lock()?;
-        instance = power_on(context, vm, hardware)?;
-    }
-    let mut watch = Watch::new(&vm.folder, Signals::catch()?, Some(limit))?;
+/// Gives the ready line. The VM runs on, whatever happens to this program.
+pub fn wait_until_ready(vm: &Stored, limit: Duration) -> Result<String> {
+    let (mut instance, mut watch) =
+        (Instance::at(&vm.folder), Watch::new(&vm.folder, Signals::default(), Some(limit))?);
     let (mut ready, mut failure, mut has_key) = (None, None, false);
     let left_running = format!(
         "it is left running: see `ashlar vm console {0}` and `ashlar node status --node {0}`",
@@ -172,28 +198,20 @@ fn start(context: &Context, vm: &Stored, hardware: &Hardware, limit: Duration) -
                 Some(Event::Key(_)) => has_key = true,
                 None => {}
             },
-            Happening::Quiet if has_key && ready.is_some() => {
-                let report = if context.json { describe(vm)?.to_string() } else { ready.unwrap_or_default() };
-                println!("{report}");
-                return Ok(ExitCode::SUCCESS);
-            }
+            Happening::Quiet if has_key && ready.is_some() => return Ok(ready.unwrap_or_default()),
             Happening::Quiet if !has_key || failure.is_none() => {}
             Happening::Quiet | Happening::TimedOut => match failure {
                 Some(cause) => break anyhow::anyhow!("the node failed: {cause}; {left_running}"),
                 None => break anyhow::anyhow!("the node was not ready within {limit:?}; {left_running}"),
             },
-            Happening::Ended => break ended_early(&instance),
-            Happening::Interrupted(code) => {
-                eprintln!("{} goes on booting", vm.name);
-                return Ok(code.into());
-            }
+            Happening::Ended | Happening::Interrupted(_) => break ended_early(&instance),
         }
     };
     show_end_of_console(&vm.folder);
     Err(error)
 }
 
-fn stop(vm: &Stored) -> Result<()> {
+pub fn stop(vm: &Stored) -> Result<()> {
     let mut instance = Instance::at(&vm.folder);
     // Pressed again and again, because a node that is still booting does not hear it.
     for _ in 0..STOP_LIMIT.as_secs() / 5 {

@@ -100,6 +100,10 @@ fn boot(context: &Context, options: &Options) -> Result<u8> {
     let mut console_log = (options.console_log.as_ref())
         .map(|path| File::create(path).with_context(|| format!("cannot write {}", path.display())))
         .transpose()?;
+    ensure!(
+        options.hardware.switch.is_none(),
+        "a throw-away VM cannot be on a switch; use `ashlar vm start`"
+    );
     let job = options.job();
     ensure!(
         job.is_none() || Plan::load(&context.dir)?.manifest.include.iter().any(|layer| layer == "jobs"),

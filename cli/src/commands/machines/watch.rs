@@ -24,7 +24,8 @@ pub enum Happening {
     Interrupted(u8),
 }
 
-/// From its making on, Ctrl-C no longer ends the program, so that the VM can be cleared away first.
+/// Once caught, Ctrl-C no longer ends the program, so that the VM can be cleared away first.
+#[derive(Default)]
 pub struct Signals(Arc<AtomicUsize>);
 
 impl Signals {

@@ -6,12 +6,12 @@ mod apply;
 mod certificate;
 mod logs;
 mod pins;
-mod session;
+pub(super) mod session;
 mod sign;
 mod status;
 mod storage;
 mod support;
-mod terminal;
+pub(super) mod terminal;
 
 use std::process::ExitCode;
 

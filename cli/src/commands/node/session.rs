@@ -10,6 +10,7 @@ use ashlar_api::client::{self, Client};
 use ashlar_api::identity::{Identity, NodeKey};
 use ashlar_api::tonic::{Response, Status};
 use ashlar_api::{Fingerprint, v1};
+use ashlar_formats::cluster::begins_id;
 use ashlar_formats::image::API_PORT;
 use ashlar_formats::text::printable;
 use ashlar_image_builder::{keys, manifest};
@@ -18,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::pins::{self, Certainty, Pin, Verdict};
 use super::terminal::{ask, note, read_key_file};
-use crate::commands::Context;
+use crate::commands::{Context, cluster};
 use crate::vm::store;
 
 const ANSWER_TIME: Duration = Duration::from_secs(60);
@@ -27,20 +28,20 @@ const CONSOLE_TIME: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Target {
-    /// The node: the name of one of your VMs, or an address or host name, with :PORT if that is not 7443
+    /// The node: the name of one of your VMs, its id in your cluster, or an address or host name, with :PORT if that is not 7443
     #[arg(long, short, env = "ASHLAR_NODE", value_name = "NODE")]
     pub node: String,
     #[command(flatten)]
     pub trust: Trust,
 }
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Trust {
     /// The key fingerprint on the node's console. No other key is accepted, and this one is pinned
-    #[arg(long)]
+    #[arg(long, global = true)]
     fingerprint: Option<Fingerprint>,
     /// Use a file from `ashlar node certificate` instead of the project's owner key
-    #[arg(long, env = "ASHLAR_CERTIFICATE", value_name = "FILE")]
+    #[arg(long, global = true, env = "ASHLAR_CERTIFICATE", value_name = "FILE")]
     certificate: Option<PathBuf>,
 }
 
@@ -51,7 +52,7 @@ pub struct Session {
     pub key: NodeKey,
     /// Where the keys for this node are.
     pub project: PathBuf,
-    /// What its key is pinned under. None for a VM.
+    /// What its key is pinned under. None for a VM, and for a node named by its id.
     pub pinned_as: Option<String>,
 }
 
@@ -61,6 +62,28 @@ impl Session {
     }
 
     pub async fn open_sure(context: &Context, target: &Target, needed: Certainty) -> Result<Self> {
+        let (name, trust) = (target.node.trim().to_ascii_lowercase(), &target.trust);
+        if !begins_id(&name) || store::Stored::existing(&name).is_ok() {
+            return Self::directly(context, target, needed).await;
+        }
+        let (address, member_key) = cluster::find_node(context, trust, &name).await?;
+        let key = client::key_at(address).await?;
+        ensure!(
+            trust.names(&key)? || key.fingerprint == member_key,
+            "what answers for {name} at {address} has the key {}; if its storage is locked, give --fingerprint from its console",
+            key.fingerprint
+        );
+        let identity = trust.identity(&context.dir)?;
+        let client = client::connect(address, Some(&identity), &key.fingerprint).await?;
+        Ok(Self { client, address, identity, key, project: context.dir.clone(), pinned_as: None })
+    }
+
+    /// Asks no cluster where the node is.
+    pub async fn at_address(context: &Context, target: &Target) -> Result<Self> {
+        Self::directly(context, target, Certainty::Pinned).await
+    }
+
+    async fn directly(context: &Context, target: &Target, needed: Certainty) -> Result<Self> {
         let (name, trust) = (target.node.trim(), &target.trust);
         let vm = store::lookup(name)?;
         let project = match &vm {
@@ -95,7 +118,7 @@ impl Session {
 }
 
 impl Trust {
-    fn identity(&self, project: &Path) -> Result<Identity> {
+    pub fn identity(&self, project: &Path) -> Result<Identity> {
         if let Some(file) = &self.certificate {
             let identity = Identity::from_pem(&read_key_file(file)?);
             return identity.with_context(|| format!("cannot use {}", file.display()));

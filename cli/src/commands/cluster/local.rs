@@ -1,0 +1,202 @@
+//! `ashlar cluster up` and `down`: a cluster of named VMs on a switch of their own, without root.
+//!
+//! Running `up` again finishes, starts or grows what is there.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use ashlar_api::v1::{NodeEntry, NodeState, Ticket};
+use ashlar_formats::units::{ByteSize, Span};
+use ashlar_image_builder::manifest::Plan;
+use ipnet::Ipv4Net;
+use tokio::time::{Instant, sleep};
+
+use super::Context;
+use super::contact::{self, Cluster, Reach};
+use super::enrol::{Draft, make_ticket};
+use crate::commands::machines::{Hardware, named};
+use crate::commands::node::terminal::{self, note};
+use crate::vm::store::{self, Stored};
+use crate::vm::switch::{PORTS, Switch};
+
+#[derive(clap::Args)]
+pub struct Up {
+    /// How many nodes. The first founds the cluster; the others join with no role
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(PORTS)))]
+    nodes: u8,
+    /// Virtual CPUs of each [default: 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
+    cpus: Option<u32>,
+    /// Memory of each [default: 1GiB]
+    #[arg(long, value_name = "SIZE", value_parser = crate::commands::machines::memory)]
+    memory: Option<ByteSize>,
+    /// Let the nodes reach no network but each other
+    #[arg(long, env = "ASHLAR_VM_OFFLINE", value_parser = clap::builder::FalseyValueParser::new())]
+    offline: bool,
+    /// Where the switch's DHCP server takes addresses from
+    #[arg(long, default_value = "10.0.2.0/24", value_name = "CIDR")]
+    subnet: Ipv4Net,
+    /// A node config for new nodes to begin with
+    #[arg(long, value_name = "FILE")]
+    node_config: Option<PathBuf>,
+    /// How long to wait for each step
+    #[arg(long, default_value = "600", value_name = "SECS")]
+    timeout: Span,
+}
+
+#[derive(clap::Args)]
+pub struct Down {
+    /// Only shut the VMs down, so that `up` starts them again
+    #[arg(long)]
+    keep: bool,
+}
+
+/// The project's switch, and the VMs on it.
+fn existing(context: &Context) -> Result<(Switch, Vec<Stored>)> {
+    let (name, project) = (Plan::load(&context.dir)?.manifest.name, context.dir.canonicalize()?);
+    let mut vms = Vec::new();
+    for vm in store::list()? {
+        if let Some(record) =
+            vm.record()?.filter(|record| record.plug.as_ref().is_some_and(|plug| plug.switch == name))
+        {
+            let other = record.project.display();
+            ensure!(
+                record.project == project || !record.project.exists(),
+                "the cluster {name} belongs to the project in {other}; rename one of the images"
+            );
+            vms.push(vm);
+        }
+    }
+    Ok((Switch::named(&name)?, vms))
+}
+
+impl Up {
+    fn power_on(
+        &self,
+        context: &Context,
+        switch: &Switch,
+        vm: &Stored,
+        config: Option<String>,
+    ) -> Result<()> {
+        let file = tempfile::Builder::new().suffix(".toml").tempfile()?;
+        config.iter().try_for_each(|config| std::fs::write(&file, config))?;
+        let node_config = config.map(|_| file.path().into());
+        let hardware = Hardware {
+            cpus: self.cpus,
+            memory: self.memory,
+            node_config,
+            switch: Some(switch.name.clone()),
+            ..Hardware::default()
+        };
+        named::power_on(context, vm, &hardware).map(drop)
+    }
+
+    fn draft(&self, context: &Context, vm: &Stored) -> Result<Draft> {
+        let mut draft = Draft::read(&context.dir, self.node_config.as_deref())?;
+        draft.table.insert("hostname".into(), vm.name.replace('_', "-").into());
+        Ok(draft)
+    }
+
+    pub async fn run(self, context: &Context) -> Result<()> {
+        let (switch, mut vms) = existing(context)?;
+        let mut new = Vec::new();
+        for vm in (1..=PORTS).map(|n| Stored::named(&format!("{}-{n}", switch.name))) {
+            let vm = vm?;
+            if vms.len() + new.len() < self.nodes.into() && vm.record()?.is_none() {
+                self.draft(context, &vm)?;
+                new.push(vm);
+            }
+        }
+        switch.start(self.subnet, self.offline)?;
+        if vms.is_empty() {
+            ensure!(
+                !new.is_empty(),
+                "every name that a node could have is taken by another VM; see `ashlar vm list`"
+            );
+            vms.push(new.remove(0));
+            self.power_on(context, &switch, &vms[0], Some(self.draft(context, &vms[0])?.founding()?))?;
+        }
+        vms.iter().try_for_each(|vm| self.power_on(context, &switch, vm, None))?;
+        vms.iter().try_for_each(|vm| named::wait_until_ready(vm, self.timeout.0).map(drop))?;
+
+        // The switch's DHCP server remembers nothing, so the addresses may be new.
+        let mut members = Vec::new();
+        for vm in &vms {
+            members.extend(contact::is_member(context, &vm.name).await.then(|| vm.name.clone()));
+        }
+        ensure!(
+            !members.is_empty(),
+            "none of the VMs is in a cluster; delete them with `ashlar cluster down`"
+        );
+        contact::locate(context, &Reach::default(), &members).await?;
+        let mut cluster = Cluster::open(context, &Reach::default()).await?;
+        self.wait_until_up(&mut cluster, &members).await?;
+        if !new.is_empty() {
+            let (valid_for_seconds, max_uses) =
+                (3600 + self.timeout.0.as_secs(), Some(new.len().try_into()?));
+            let join = make_ticket(
+                &mut cluster,
+                Ticket { valid_for_seconds, max_uses, approves: true, ..Ticket::default() },
+            )
+            .await?;
+            for vm in &new {
+                self.power_on(context, &switch, vm, Some(self.draft(context, vm)?.joining(&join)?))?;
+            }
+            new.iter().try_for_each(|vm| named::wait_until_ready(vm, self.timeout.0).map(drop))?;
+            members.extend(new.iter().map(|vm| vm.name.clone()));
+            self.wait_until_up(&mut cluster, &members).await?;
+        }
+        terminal::done(context, &format!("the cluster is up: {}", members.join(", ")))
+    }
+
+    async fn wait_until_up(&self, cluster: &mut Cluster, vms: &[String]) -> Result<()> {
+        note(&format!("Waiting for {} to be up", vms.join(", ")));
+        let deadline = Instant::now() + self.timeout.0;
+        let is_up = |node: &NodeEntry, id: &str| {
+            let is_ready = |record: &ashlar_api::v1::NodeRecord| {
+                record.state() == NodeState::Up && record.report.as_ref().is_some_and(|report| report.ready)
+            };
+            node.healthy && node.record.as_ref().is_some_and(|record| record.id == id && is_ready(record))
+        };
+        loop {
+            let late = cluster.nodes().await.map(|nodes| {
+                let is_late = |vm: &&String| {
+                    store::node_in(vm).is_none_or(|id| !nodes.iter().any(|node| is_up(node, &id)))
+                };
+                vms.iter().find(is_late)
+            });
+            match late {
+                Ok(None) => return Ok(()),
+                _ if Instant::now() < deadline => sleep(Duration::from_millis(500)).await,
+                Ok(Some(vm)) => {
+                    anyhow::bail!("{vm} is not up after {}; see `ashlar vm console {vm}`", self.timeout)
+                }
+                Err(error) => return Err(error).context("the cluster did not come together"),
+            }
+        }
+    }
+}
+
+impl Down {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let (switch, vms) = existing(context)?;
+        if self.keep {
+            let stopped = std::thread::scope(|scope| {
+                let stopping: Vec<_> = vms.iter().map(|vm| scope.spawn(|| named::stop(vm))).collect();
+                stopping.into_iter().flat_map(|thread| thread.join()).collect::<Result<()>>()
+            });
+            stopped?;
+        } else {
+            vms.iter().try_for_each(named::remove)?;
+            if !vms.is_empty() {
+                contact::forget(context)?;
+            }
+        }
+        switch.remove()?;
+        terminal::done(
+            context,
+            &format!("{} {} VMs", if self.keep { "stopped" } else { "deleted" }, vms.len()),
+        )
+    }
+}

@@ -1,0 +1,198 @@
+//! `ashlar cluster`: operates a cluster through its curators.
+
+mod contact;
+mod enrol;
+mod local;
+mod selector;
+mod show;
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use anyhow::{Context as _, Result};
+use ashlar_api::v1::node_change::Change as Wish;
+use ashlar_api::v1::{Labels, Names, Nothing, Settings};
+use clap::Subcommand;
+
+pub(super) use self::contact::find_node;
+use self::contact::{Cluster, Reach};
+use super::Context;
+use super::node::terminal;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Found, grow and operate a cluster
+    #[command(after_help = "Example:\n  ashlar cluster up --nodes 3 && ashlar cluster nodes")]
+    Cluster(Box<Call>),
+}
+
+#[derive(clap::Args)]
+pub struct Call {
+    #[command(flatten)]
+    reach: Reach,
+    #[command(subcommand)]
+    action: Action,
+}
+
+/// A NODE is an id, a unique start of one, a host name, or the name of one of your VMs.
+#[derive(Subcommand)]
+enum Action {
+    /// Make or start a cluster of VMs on this machine, and return when all its nodes are up
+    Up(local::Up),
+    /// Delete that cluster's VMs
+    Down(local::Down),
+    /// Write the node config that founds a cluster
+    Bootstrap(enrol::Output),
+    /// Make a ticket and write the node config that joins with it; or list or revoke tickets
+    Ticket(enrol::Ticket),
+    /// List the nodes
+    Nodes(show::Nodes),
+    /// Show all that the cluster knows of one node
+    Describe { node: String },
+    /// Let a new node in
+    Approve {
+        node: String,
+        /// The fingerprint on that node's console. Without it, it is shown, and a terminal is asked
+        #[arg(long = "key", value_name = "FINGERPRINT")]
+        key: Option<ashlar_api::Fingerprint>,
+    },
+    /// Change what a node runs
+    #[command(subcommand)]
+    Role(Role),
+    /// Change a node's labels
+    #[command(subcommand)]
+    Label(Label),
+    /// Show or change the cluster's settings
+    #[command(subcommand)]
+    Config(Config),
+    /// Drop a node's roles, and have it destroy its state and power off
+    Decommission {
+        node: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Forget a node, and refuse its key from now on
+    Delete { node: String },
+    /// Show who changed what
+    Events {
+        /// The last so many
+        #[arg(long, short = 'n', default_value_t = 50, value_name = "N")]
+        lines: u32,
+    },
+    /// Tell nodes each other's addresses, after so many have changed that the cluster cannot come together
+    Locate {
+        /// Where the nodes are now
+        #[arg(required = true, value_name = "ADDRESS")]
+        addresses: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+enum Role {
+    /// Give a node roles
+    Add {
+        node: String,
+        #[arg(required = true, value_name = "ROLE", value_delimiter = ',')]
+        names: Vec<String>,
+    },
+    /// Take roles from a node
+    Remove {
+        node: String,
+        #[arg(required = true, value_name = "ROLE", value_delimiter = ',')]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+enum Label {
+    /// Set labels on a node
+    Set {
+        node: String,
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
+        labels: Vec<(String, String)>,
+    },
+    /// Take labels from a node
+    Remove {
+        node: String,
+        #[arg(required = true, value_name = "KEY")]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+enum Config {
+    /// Print all settings, or one value
+    Get { key: Option<String> },
+    /// Change settings, all or none
+    Set {
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
+        values: Vec<(String, String)>,
+    },
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').context("write KEY=VALUE")?;
+    Ok((key.trim().into(), value.trim().into()))
+}
+
+pub fn run(context: &Context, Command::Cluster(call): Command) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match runtime.block_on(act(context, *call)) {
+        Err(error) if !error.is::<terminal::ReaderGone>() => Err(error),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
+    let open = || Cluster::open(context, &reach);
+    let (node, wish) = match action {
+        Action::Up(up) => return up.run(context).await,
+        Action::Down(down) => return down.run(context),
+        Action::Bootstrap(output) => return enrol::bootstrap(context, &output),
+        Action::Ticket(ticket) => return ticket.run(context, open().await?).await,
+        Action::Nodes(nodes) => return nodes.run(context, open().await?).await,
+        Action::Describe { node } => return show::describe(context, &open().await?.node(&node).await?),
+        Action::Events { lines } => return show::events(context, open().await?, lines).await,
+        Action::Approve { node, key } => return enrol::approve(context, open().await?, &node, key).await,
+        Action::Decommission { node, yes } => {
+            return enrol::decommission(context, open().await?, &node, yes).await;
+        }
+        Action::Locate { addresses } => {
+            return terminal::done(context, &contact::locate(context, &reach, &addresses).await?);
+        }
+        Action::Config(config) => return configure(context, open().await?, config).await,
+        Action::Role(Role::Add { node, names }) => (node, Wish::AddRoles(Names { names })),
+        Action::Role(Role::Remove { node, names }) => (node, Wish::RemoveRoles(Names { names })),
+        Action::Label(Label::Set { node, labels }) => {
+            (node, Wish::SetLabels(Labels { labels: labels.into_iter().collect() }))
+        }
+        Action::Label(Label::Remove { node, names }) => (node, Wish::RemoveLabels(Names { names })),
+        Action::Delete { node } => (node, Wish::Delete(Nothing {})),
+    };
+    terminal::done(context, &open().await?.change(&node, wish).await?)
+}
+
+async fn configure(context: &Context, mut cluster: Cluster, config: Config) -> Result<()> {
+    let key = match config {
+        Config::Get { key } => key,
+        Config::Set { values } => {
+            let settings = Settings { values: values.into_iter().collect() };
+            let outcome =
+                cluster.call(async |mut client| client.set_settings(settings.clone()).await).await?;
+            return terminal::done(context, &outcome.message);
+        }
+    };
+    let values: BTreeMap<_, _> =
+        cluster.call(async |mut client| client.get_settings(Nothing {}).await).await?.values;
+    let known = || values.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+    let one = key.map(|key| {
+        values.get(&key).with_context(|| format!("there is no setting {key:?}; there are {}", known()))
+    });
+    match (one.transpose()?, context.json) {
+        (Some(value), true) => terminal::json(value),
+        (Some(value), false) => terminal::line(value),
+        (None, true) => terminal::json(&values),
+        (None, false) => values.iter().try_for_each(|(key, value)| terminal::line(&format!("{key}={value}"))),
+    }
+}

@@ -1,0 +1,208 @@
+//! The services of the role `consensus-member`: etcd, and the curator beside it.
+//!
+//! They follow from the node's seat and never from an address or from who else is a member, so nothing that
+//! changes in a running cluster restarts them. Both run unprivileged, with keys of their own.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result};
+use ashlar_api::authority::Authority;
+use ashlar_api::prost::Message;
+use ashlar_api::v1::{Assignment, Charter, NodeRecord, NodeState, Seat};
+use ashlar_formats::cluster::{CONSENSUS_MEMBER, CURATOR_PORT, node_id};
+use ashlar_formats::image::ROLE_MANAGER_PATH;
+use ashlar_formats::service::{Health, Role, ServiceSpec};
+use ashlar_formats::signed::PublicKey;
+use ed25519_dalek::SigningKey;
+use sha2::{Digest, Sha256};
+
+use crate::curator::etcd::{CLIENT_PORT, PEER_PORT, peer_url};
+use crate::curator::{ORDERS_VARIABLE, Orders};
+use crate::host::write_private;
+
+pub const ETCD: &str = "etcd";
+/// Its state folder, which is where it starts.
+pub const ETCD_FOLDER: &str = "/var/lib/services/etcd";
+const DATA_PREFIX: &str = "member-";
+/// Variables, and the files that the launcher makes of them.
+const PEM_FILES: [(&str, &str); 3] =
+    [("ASHLAR_CA", "ca.pem"), ("ASHLAR_CERTIFICATE", "certificate.pem"), ("ASHLAR_KEY", "key.pem")];
+
+fn derived(key: &SigningKey, purpose: &str) -> SigningKey {
+    SigningKey::from_bytes(
+        &Sha256::new()
+            .chain_update("ashlar key for ")
+            .chain_update(purpose)
+            .chain_update(key.to_bytes())
+            .finalize()
+            .into(),
+    )
+}
+
+/// `listen` is where the node's own API listens. On a real node that is every address.
+pub fn role(
+    key: &SigningKey,
+    assignment: &Assignment,
+    owners: &[PublicKey],
+    listen: IpAddr,
+) -> Result<Option<Role>> {
+    let (Some(seat), Some(charter)) = (&assignment.seat, &assignment.charter) else { return Ok(None) };
+    let (id, etcd_key) = (node_id(&key.into()), derived(key, ETCD));
+    let clients = SocketAddr::new(
+        if listen.is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { listen },
+        CLIENT_PORT,
+    );
+    let files = Authority::from_secret(&charter.etcd_authority_key)?.etcd(&etcd_key, &id)?;
+    let pems = PEM_FILES.into_iter().zip([files.authority, files.certificate, files.key]);
+    let service = |words: Vec<String>, env: BTreeMap<String, String>, port| ServiceSpec {
+        command: [vec![ROLE_MANAGER_PATH.into()], words].concat(),
+        env,
+        // Listening is all that a node can see to by itself. Quorum is the cluster's health, not the node's.
+        health: Some(Health { tcp: Some(port), ..Health::default() }),
+        ..ServiceSpec::default()
+    };
+    let words =
+        [vec![ETCD.into(), "/usr/bin/etcd".into()], etcd_flags(&id, seat, charter, listen, clients)].concat();
+    let etcd = service(words, pems.map(|((variable, _), pem)| (variable.into(), pem)).collect(), PEER_PORT);
+
+    let founder = (seat.member_id == 0).then(|| NodeRecord {
+        id: id.clone(),
+        key: PublicKey::from(key).0.into(),
+        state: NodeState::Approved.into(),
+        roles: seat.first_roles.clone(),
+        seat: Some(seat.clone()),
+        ..NodeRecord::default()
+    });
+    let orders = Orders {
+        id,
+        key: derived(key, "curator").to_bytes(),
+        charter: charter.encode_to_vec(),
+        owners: owners.into(),
+        listen,
+        etcd: clients,
+        etcd_key: (&etcd_key).into(),
+        founder: founder.map(|founder| founder.encode_to_vec()),
+    };
+    let curator = service(
+        vec!["curator".into()],
+        [(ORDERS_VARIABLE.into(), serde_json::to_string(&orders)?)].into(),
+        CURATOR_PORT,
+    );
+    Ok(Some(Role { services: [(ETCD.into(), etcd), ("curator".into(), curator)].into() }))
+}
+
+fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients: SocketAddr) -> Vec<String> {
+    let members: Vec<_> =
+        seat.first_members.iter().map(|member| format!("{member}={}", peer_url(member))).collect();
+    // Go takes this one to mean both families.
+    let peers = SocketAddr::new(
+        if listen.is_unspecified() { Ipv4Addr::UNSPECIFIED.into() } else { listen },
+        PEER_PORT,
+    );
+    let mut flags = vec![
+        format!("--name={id}"),
+        // A node that gets a seat anew must never start from what it held on an earlier one.
+        format!("--data-dir={DATA_PREFIX}{:x}", seat.member_id),
+        format!("--initial-cluster={}", members.join(",")),
+        format!("--initial-cluster-state={}", if seat.member_id == 0 { "new" } else { "existing" }),
+        format!("--initial-advertise-peer-urls={}", peer_url(id)),
+        format!("--listen-peer-urls=https://{peers}"),
+        format!("--listen-client-urls=https://{clients}"),
+        format!("--advertise-client-urls=https://{clients}"),
+        format!("--election-timeout={}", charter.election_timeout_ms),
+        format!("--heartbeat-interval={}", charter.election_timeout_ms / 10),
+        format!("--quota-backend-bytes={}", charter.quota),
+        // A peer is known by its certificate. Where it calls from is no longer what the others last heard.
+        "--experimental-peer-skip-client-san-verification".into(),
+        "--enable-grpc-gateway=false".into(),
+        "--snapshot-count=10000".into(),
+        "--log-level=error".into(),
+    ];
+    for side in ["", "peer-"] {
+        let [ca, certificate, key] = PEM_FILES.map(|(_, file)| file);
+        flags.extend([format!("--{side}trusted-ca-file={ca}"), format!("--{side}cert-file={certificate}")]);
+        flags.extend([format!("--{side}key-file={key}"), format!("--{side}client-cert-auth")]);
+    }
+    flags
+}
+
+/// Runs as etcd's user, in its folder: puts its keys in files, and becomes etcd.
+pub fn launch_etcd(words: &[String]) -> Result<Infallible> {
+    let (program, flags) = words.split_first().context("only the role manager starts etcd")?;
+    let mut etcd = Command::new(program);
+    for (variable, file) in PEM_FILES {
+        let (pem, path) = (
+            env::var(variable).ok().with_context(|| format!("{variable} is not set"))?,
+            env::current_dir()?.join(file),
+        );
+        if fs::read_to_string(&path).ok().as_ref() != Some(&pem) {
+            write_private(&path, pem.as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        etcd.env_remove(variable);
+    }
+    Err(etcd.args(flags).exec()).with_context(|| format!("cannot start {program}"))
+}
+
+/// Deletes what etcd has stored for any seat but `seat`; with none, its keys too. Says whether there was any.
+pub fn delete_old_data(folder: &Path, seat: Option<&Seat>) -> io::Result<bool> {
+    let kept = seat.map(|seat| format!("{DATA_PREFIX}{:x}", seat.member_id));
+    let mut deleted = false;
+    for entry in fs::read_dir(folder).into_iter().flatten() {
+        let (path, name) =
+            entry.map(|entry| (entry.path(), entry.file_name().to_string_lossy().into_owned()))?;
+        if name.starts_with(DATA_PREFIX) && Some(&name) != kept.as_ref() {
+            fs::remove_dir_all(path)?;
+            deleted = true;
+        } else if seat.is_none() && PEM_FILES.iter().any(|(_, file)| *file == name) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(deleted)
+}
+
+/// The roles to run. The seat decides on this one, not the operator's wish: etcd may still need its vote.
+pub fn roles_to_run(assignment: &Assignment) -> Vec<String> {
+    let others = assignment.roles.iter().filter(|role| *role != CONSENSUS_MEMBER).cloned();
+    assignment.seat.iter().map(|_| CONSENSUS_MEMBER.to_owned()).chain(others).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ashlar_api::v1::Entry;
+
+    use super::*;
+
+    #[test]
+    fn nothing_that_changes_in_a_running_cluster_restarts_etcd() {
+        let key = SigningKey::from_bytes(&[1; 32]);
+        let charter = Some(Charter {
+            authority_key: vec![2; 32],
+            etcd_authority_key: vec![3; 32],
+            election_timeout_ms: 1000,
+            quota: 1,
+        });
+        for member_id in [0, 7] {
+            let seat = Some(Seat { member_id, voter: member_id == 0, ..Seat::default() });
+            let mut assignment = Assignment { seat, charter: charter.clone(), ..Assignment::default() };
+            let services = |assignment: &Assignment| {
+                role(&key, assignment, &[], Ipv4Addr::UNSPECIFIED.into()).unwrap().unwrap().services
+            };
+            let before = services(&assignment);
+            ashlar_formats::service::check(&before).unwrap();
+            assignment.seat.as_mut().unwrap().voter = true;
+            (assignment.roles, assignment.curators) = (vec!["web".into()], vec![Entry::default()]);
+            assert_eq!(services(&assignment), before);
+            assert!(
+                !format!("{before:?}").contains(&hex::encode(key.to_bytes())),
+                "the node's own key stays with the role manager"
+            );
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Gets the node into a cluster, once. Its result is the saved membership, which the other parts wait for.
+//!
+//! Founding a cluster only writes down a first assignment. From there on the founder is like any other node.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use ashlar_api::authority::{Authority, curator_at};
+use ashlar_api::identity::{Identity, generate_key};
+use ashlar_api::tonic::Code;
+use ashlar_api::v1::membership_client::MembershipClient;
+use ashlar_api::v1::{Admission, Application, Assignment, Charter, Entry, NodeState, Seat};
+use ashlar_formats::cluster::{Bootstrap, CONSENSUS_MEMBER, CURATOR_PORT, Join, KUBERNETES_CONTROLLER};
+use ashlar_formats::signed::PublicKey;
+use tokio::net::lookup_host;
+use tokio::time::timeout;
+
+use super::{Agent, CALL_LIMIT, explain, promptly};
+
+const APPROVAL_POLL: Duration = Duration::from_secs(2);
+
+pub async fn run(agent: Arc<Agent>) -> Result<()> {
+    let mut configs = agent.config.subscribe();
+    let mut announced = false;
+    while agent.saved.borrow().is_none() {
+        let config = configs.borrow_and_update().clone();
+        match (&config.cluster.bootstrap, &config.cluster.join) {
+            (Some(bootstrap), _) => found(&agent, bootstrap, config.roles).await?,
+            (_, Some(join)) => match apply(&agent, join).await? {
+                admission if admission.state() == NodeState::New => {
+                    if !std::mem::replace(&mut announced, true) {
+                        let fingerprint = PublicKey::from(&agent.key).fingerprint();
+                        log::info!(
+                            "{} waits for `ashlar cluster approve`; its fingerprint is {fingerprint}",
+                            agent.id
+                        );
+                    }
+                    let _ = timeout(APPROVAL_POLL, configs.changed()).await;
+                }
+                Admission { curators, .. } => {
+                    let assignment = Some(Assignment { curators, ..Assignment::default() });
+                    agent
+                        .save(|saved| (saved.authority, saved.assignment) = (join.ca.0.into(), assignment))
+                        .await?;
+                    log::info!("joined the cluster as {}", agent.id);
+                }
+            },
+            (None, None) => configs.changed().await?,
+        }
+    }
+    Ok(())
+}
+
+async fn found(agent: &Agent, bootstrap: &Bootstrap, mut roles: Vec<String>) -> Result<()> {
+    let available = agent.report.borrow().available_roles.clone();
+    let offers = |role: &&str| available.iter().any(|offered| offered == role);
+    Some(CONSENSUS_MEMBER)
+        .filter(offers)
+        .context("a node without a disk cannot found a cluster; install it first")?;
+    roles.extend([CONSENSUS_MEMBER, KUBERNETES_CONTROLLER].into_iter().filter(offers).map(Into::into));
+    roles.sort();
+    roles.dedup();
+    let charter = Charter {
+        authority_key: generate_key()?.to_bytes().into(),
+        etcd_authority_key: generate_key()?.to_bytes().into(),
+        election_timeout_ms: bootstrap.election_timeout.0.as_millis().try_into()?,
+        quota: bootstrap.quota.0,
+    };
+    let authority = Authority::from_secret(&charter.authority_key)?.public_key();
+    let assignment = Assignment {
+        roles: roles.clone(),
+        seat: Some(Seat {
+            member_id: 0,
+            first_members: vec![agent.id.clone()],
+            voter: true,
+            first_roles: roles.clone(),
+        }),
+        charter: Some(charter),
+        curators: vec![Entry { id: agent.id.clone(), ..Entry::default() }],
+        ..Assignment::default()
+    };
+    agent.save(|saved| (saved.authority, saved.assignment) = (authority.0.into(), Some(assignment))).await?;
+    log::info!("founded a cluster as {}", agent.id);
+    Ok(())
+}
+
+/// The ticket goes only to a curator that has proved to be of the cluster that the config names.
+async fn apply(agent: &Agent, join: &Join) -> Result<Admission> {
+    let identity = Identity::node(&agent.key, false)?;
+    let mut failure = anyhow!("none of its addresses is known");
+    for host in &join.addresses {
+        let addresses: Vec<SocketAddr> = match host.parse::<IpAddr>() {
+            Ok(address) => vec![(address, CURATOR_PORT).into()],
+            Err(_) => timeout(CALL_LIMIT, lookup_host((&**host, CURATOR_PORT)))
+                .await
+                .into_iter()
+                .flatten()
+                .flatten()
+                .collect(),
+        };
+        for address in addresses {
+            let application =
+                Application { ticket: join.ticket.clone(), report: Some(agent.report.borrow().clone()) };
+            failure = match curator_at(address, &identity, join.ca).await {
+                Err(error) => anyhow!("{address}: {error}"),
+                Ok(channel) => match promptly(MembershipClient::new(channel).register(application)).await {
+                    Ok(admission) => return Ok(admission),
+                    Err(status)
+                        if matches!(status.code(), Code::PermissionDenied | Code::FailedPrecondition) =>
+                    {
+                        return Err(explain(status).context("the cluster refuses this node"));
+                    }
+                    Err(status) => explain(status),
+                },
+            };
+        }
+    }
+    Err(failure.context("cannot reach the cluster"))
+}

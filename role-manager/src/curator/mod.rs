@@ -1,0 +1,145 @@
+//! The curator: the cluster's API. Every consensus member runs one, as a service beside its etcd.
+//!
+//! ```text
+//! operators ─┐              ┌ rules, enrolment (pure) ┐
+//! nodes ─────┼─→ service ─→ │                         ├─→ store ⇄ this node's etcd
+//! curators ──┘   steward ─→ └ seating (pure) ─────────┘
+//! ```
+//!
+//! All curators are equal and keep nothing of their own but the heartbeats that they have heard.
+
+mod enrolment;
+pub(crate) mod etcd;
+mod peers;
+mod records;
+mod rules;
+mod seating;
+mod service;
+mod steward;
+mod store;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, anyhow};
+use ashlar_api::authority::Authority;
+use ashlar_api::identity::Identity;
+use ashlar_api::prost::Message;
+use ashlar_api::server;
+use ashlar_api::tonic::service::Routes;
+use ashlar_api::v1::cluster_server::ClusterServer;
+use ashlar_api::v1::membership_server::MembershipServer;
+use ashlar_api::v1::peer_server::PeerServer;
+use ashlar_api::v1::{Charter, NodeRecord};
+use ashlar_formats::cluster::{CURATOR_PORT, Settings};
+use ashlar_formats::signed::PublicKey;
+use ed25519_dalek::SigningKey;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use self::etcd::Etcd;
+use self::records::{Change, Edit};
+use self::service::Service;
+use crate::{host, parts};
+
+/// Holds the curator's [`Orders`]. Unlike a program's arguments, its environment is hidden from other users.
+pub(crate) const ORDERS_VARIABLE: &str = "ASHLAR_CURATOR";
+
+/// All that the role manager tells a curator. The node's own key is not among it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Orders {
+    pub id: String,
+    #[serde(with = "hex")]
+    pub key: [u8; 32],
+    /// A [`Charter`].
+    #[serde(with = "hex")]
+    pub charter: Vec<u8>,
+    pub owners: Vec<PublicKey>,
+    pub listen: IpAddr,
+    pub etcd: SocketAddr,
+    pub etcd_key: PublicKey,
+    /// On the node that founds the cluster: its [`NodeRecord`], for an etcd that is still empty.
+    pub founder: Option<Vec<u8>>,
+}
+
+struct Curator {
+    id: String,
+    charter: Charter,
+    authority: Authority,
+    identity: Identity,
+    orders: Orders,
+    store: store::Store,
+    heartbeats: peers::Heartbeats,
+}
+
+fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// Starts a curator on the current runtime, with the orders in the environment.
+pub fn start() -> Result<()> {
+    // Errors must not quote the orders, which hold keys.
+    let orders =
+        std::env::var(ORDERS_VARIABLE).ok().and_then(|orders| serde_json::from_str::<Orders>(&orders).ok());
+    let orders = orders.ok_or_else(|| {
+        anyhow!("{ORDERS_VARIABLE} holds no orders; only the role manager starts a curator")
+    })?;
+    let charter = Charter::decode(&orders.charter[..])?;
+    let authority = Authority::from_secret(&charter.authority_key)?;
+    let identity = authority.curator(&SigningKey::from_bytes(&orders.key), &orders.id)?;
+    let (store, heartbeats) = Default::default();
+    let curator =
+        Arc::new(Curator { id: orders.id.clone(), charter, authority, identity, orders, store, heartbeats });
+    parts::keep("API", curator.clone(), serve);
+    parts::keep("records", curator.clone(), follow_etcd);
+    parts::keep("seating", curator.clone(), steward::seat_members);
+    parts::keep("upkeep", curator, steward::keep_etcd_small);
+    Ok(())
+}
+
+async fn serve(curator: Arc<Curator>) -> Result<()> {
+    let listener = host::listen((curator.orders.listen, CURATOR_PORT).into())?;
+    let identity = watch::Sender::new(Some(curator.identity.clone()));
+    let trust = server::Trust {
+        owners: curator.orders.owners.clone(),
+        cluster: Some(curator.authority.public_key()),
+    };
+    let service = Service(curator);
+    let routes =
+        Routes::new(ClusterServer::new(service.clone())).add_service(MembershipServer::new(service.clone()));
+    Ok(server::serve(listener, identity.subscribe(), trust, routes.add_service(PeerServer::new(service)))
+        .await?)
+}
+
+/// Tries often, because the node is no use as a member until this succeeds.
+async fn follow_etcd(curator: Arc<Curator>) -> Result<()> {
+    let Curator { id, charter, orders, store, .. } = &*curator;
+    let identity = Authority::from_secret(&charter.etcd_authority_key)?
+        .curator(&SigningKey::from_bytes(&orders.key), id)?;
+    let patience = 3 * Duration::from_millis(charter.election_timeout_ms) + Duration::from_secs(3);
+    let founder = orders.founder.as_deref().map(NodeRecord::decode).transpose()?;
+    let mut said = String::new();
+    loop {
+        let seed = founder.clone().map(|founder| {
+            let founder = Edit::Node(NodeRecord { registered: now(), ..founder }.into());
+            let edits = vec![founder, Edit::Settings(Settings::default()), Edit::Charter(charter.clone())];
+            (&**id, Change { edits, event: Some("founded the cluster".into()) })
+        });
+        let follow = async {
+            store
+                .follow(Etcd::connect(orders.etcd, &identity, &orders.etcd_key.into(), patience).await?, seed)
+                .await
+        };
+        let Err(error) = follow.await else { continue };
+        let cause = match error.downcast_ref::<ashlar_api::tonic::Status>() {
+            Some(status) => status.message().to_owned(),
+            None if error.is::<ashlar_api::client::Error>() => "etcd does not answer".into(),
+            None => format!("{error:#}"),
+        };
+        if std::mem::replace(&mut said, cause.clone()) != cause {
+            log::warn!("not serving: {cause}");
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}

@@ -1,0 +1,187 @@
+//! A cluster's records, as one curator has last seen them, and their keys in etcd.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, ensure};
+use ashlar_api::prost::Message;
+use ashlar_api::v1::{self, Directory, Entry, Head, NodeRecord, NodeState, Ticket};
+use ashlar_formats::cluster::{Settings, begins_id};
+use ashlar_formats::network::is_hostname;
+use sha2::{Digest, Sha256};
+
+pub const FORMAT: u32 = 1;
+/// Every record is below this, and is held in memory. Events, which are not, are beside it.
+pub const PREFIX: &str = "/ashlar/records/";
+pub const HEAD: &str = "/ashlar/records/head";
+
+#[derive(Clone, Default)]
+pub struct Records {
+    /// When the head last changed, and with it anything else. 0 before the cluster is founded.
+    pub revision: i64,
+    pub events: u64,
+    pub settings: Settings,
+    pub nodes: BTreeMap<String, Arc<NodeRecord>>,
+    pub tickets: BTreeMap<String, Ticket>,
+    /// Ids that may never register again.
+    pub deleted: BTreeSet<String>,
+    curators: OnceLock<Vec<Entry>>,
+    directory: OnceLock<Arc<Directory>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edit {
+    Node(Box<NodeRecord>),
+    DeleteNode(String),
+    Ticket(Ticket),
+    DropTicket(String),
+    Settings(Settings),
+    /// Kept so that a copy of etcd is a whole copy of the cluster.
+    Charter(v1::Charter),
+}
+
+/// Edits that are made together or not at all.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Change {
+    pub edits: Vec<Edit>,
+    /// What to put in the cluster's history.
+    pub event: Option<String>,
+}
+
+impl Change {
+    pub fn of(edit: Edit, event: String) -> Self {
+        Self { edits: vec![edit], event: Some(event) }
+    }
+
+    pub fn node(node: NodeRecord, event: String) -> Self {
+        Self::of(Edit::Node(node.into()), event)
+    }
+}
+
+impl Edit {
+    /// Keys, and their new values. None deletes.
+    pub fn writes(&self) -> Vec<(String, Option<Vec<u8>>)> {
+        let at = |kind: &str, name: &str, value| (format!("{PREFIX}{kind}/{name}"), value);
+        match self {
+            Self::Node(node) => vec![at("nodes", &node.id, Some(node.encode_to_vec()))],
+            Self::DeleteNode(id) => vec![at("nodes", id, None), at("deleted", id, Some(Vec::new()))],
+            Self::Ticket(ticket) => vec![at("tickets", &ticket.id, Some(ticket.encode_to_vec()))],
+            Self::DropTicket(id) => vec![at("tickets", id, None)],
+            Self::Settings(settings) => vec![at(
+                "cluster",
+                "settings",
+                Some(v1::Settings { values: settings.values() }.encode_to_vec()),
+            )],
+            Self::Charter(charter) => vec![at("cluster", "charter", Some(charter.encode_to_vec()))],
+        }
+    }
+}
+
+pub fn address_of(node: &NodeRecord) -> &str {
+    node.report.as_ref().map_or("", |report| &report.address)
+}
+
+pub fn hostname_of(node: &NodeRecord) -> &str {
+    node.report.as_ref().map_or("", |report| &report.hostname)
+}
+
+impl Records {
+    /// Takes in one key of etcd. Kinds of record from a newer version are passed over.
+    pub fn take(&mut self, key: &str, value: Option<&[u8]>, revision: i64) -> Result<()> {
+        (self.curators, self.directory) = Default::default();
+        let key = key.strip_prefix(PREFIX).unwrap_or_default();
+        match (key.split_once('/').unwrap_or((key, "")), value) {
+            (("head", ""), Some(value)) => {
+                let Head { format, events } = Head::decode(value)?;
+                ensure!(format == FORMAT, "the cluster's records are in format {format}; update this node");
+                (self.revision, self.events) = (revision, events);
+            }
+            (("nodes", id), Some(value)) => {
+                drop(self.nodes.insert(id.into(), NodeRecord::decode(value)?.into()))
+            }
+            (("nodes", id), None) => drop(self.nodes.remove(id)),
+            (("tickets", id), Some(value)) => drop(self.tickets.insert(id.into(), Ticket::decode(value)?)),
+            (("tickets", id), None) => drop(self.tickets.remove(id)),
+            (("deleted", id), Some(_)) => drop(self.deleted.insert(id.into())),
+            (("cluster", "settings"), Some(value)) => {
+                self.settings = Settings::stored(&v1::Settings::decode(value)?.values)
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Every node with a seat in etcd, learners too.
+    pub fn curators(&self) -> &[Entry] {
+        self.curators.get_or_init(|| {
+            let seated = self.nodes.values().filter(|node| node.seat.is_some());
+            seated
+                .map(|node| Entry {
+                    id: node.id.clone(),
+                    address: address_of(node).into(),
+                    hostname: String::new(),
+                })
+                .collect()
+        })
+    }
+
+    /// A host name is a node's own word, so it is passed on only where it can stand for nothing else.
+    pub fn directory(&self) -> &Arc<Directory> {
+        self.directory.get_or_init(|| {
+            let listed = || {
+                self.nodes
+                    .values()
+                    .filter(|node| node.state() == NodeState::Up && !address_of(node).is_empty())
+            };
+            let mut claims = BTreeMap::new();
+            listed().for_each(|node| *claims.entry(hostname_of(node).to_ascii_lowercase()).or_insert(0) += 1);
+            let entry = |node: &Arc<NodeRecord>| {
+                let name = hostname_of(node).to_ascii_lowercase();
+                let is_own = claims[&name] == 1
+                    && is_hostname(&name)
+                    && !name.contains('.')
+                    && name != "localhost"
+                    && !begins_id(&name);
+                Entry {
+                    id: node.id.clone(),
+                    address: address_of(node).into(),
+                    hostname: if is_own { name } else { String::new() },
+                }
+            };
+            let mut directory = Directory { entries: listed().map(entry).collect(), digest: Vec::new() };
+            directory.digest = Sha256::digest(directory.encode_to_vec())[..16].into();
+            Arc::new(directory)
+        })
+    }
+
+    #[cfg(test)]
+    pub fn apply(&mut self, change: &Change) {
+        for (key, value) in change.edits.iter().flat_map(Edit::writes) {
+            self.take(&key, value.as_deref(), 1).unwrap();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_cannot_take_another_machines_name() {
+        let mut records = Records::default();
+        for (n, hostname) in
+            ["web", "db", "DB", "example.org", "localhost", "node-0123456789abcdef"].into_iter().enumerate()
+        {
+            let report = Some(v1::Report {
+                hostname: hostname.into(),
+                address: "10.0.0.1".into(),
+                ..Default::default()
+            });
+            let node =
+                NodeRecord { id: n.to_string(), state: NodeState::Up.into(), report, ..Default::default() };
+            records.apply(&Change::node(node, String::new()));
+        }
+        let names: Vec<_> = records.directory().entries.iter().map(|entry| &*entry.hostname).collect();
+        assert_eq!(names, ["web", "", "", "", "", ""]);
+    }
+}

@@ -1,0 +1,275 @@
+//! What an operator may do to a node. Pure functions: from the records and a wish, to a change or a refusal.
+//!
+//! Always true afterwards: a controller is a consensus member; a role is in its node's image; and the voters
+//! that stay are at least one, with a majority alive. Asking for what is so already changes nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ashlar_api::tonic::Status;
+use ashlar_api::v1::node_change::Change as Wish;
+use ashlar_api::v1::{NodeRecord, NodeState};
+use ashlar_formats::cluster::{CONSENSUS_MEMBER, KUBERNETES_CONTROLLER, MAX_LABELS, begins_id, check_label};
+use ashlar_formats::signed::PublicKey;
+
+use super::records::{Change, Edit, Records, hostname_of};
+
+/// More voters only make etcd slower.
+const MAX_MEMBERS: usize = 7;
+
+pub type Ruling<T> = Result<T, Status>;
+
+pub fn refuse<T>(why: impl Into<String>) -> Ruling<T> {
+    Err(Status::failed_precondition(why))
+}
+
+pub fn has_role(node: &NodeRecord, role: &str) -> bool {
+    node.roles.iter().any(|held| held == role)
+}
+
+pub fn is_voter(node: &NodeRecord) -> bool {
+    node.seat.as_ref().is_some_and(|seat| seat.voter)
+}
+
+pub fn find<'a>(records: &'a Records, name: &str) -> Ruling<&'a NodeRecord> {
+    let name = name.trim().to_ascii_lowercase();
+    let nodes = || records.nodes.values().map(AsRef::as_ref);
+    let mut found: Vec<&NodeRecord> =
+        nodes().filter(|node| begins_id(&name) && node.id.starts_with(&name)).collect();
+    if !begins_id(&name) {
+        found.extend(nodes().filter(|node| hostname_of(node).eq_ignore_ascii_case(&name)));
+    }
+    match found[..] {
+        [node] => Ok(node),
+        [] => Err(Status::not_found(format!("there is no node {name:?}; see `ashlar cluster nodes`"))),
+        [first, second, ..] => {
+            refuse(format!("{name:?} could be {} or {}; give the whole id", first.id, second.id))
+        }
+    }
+}
+
+pub fn check_labels(labels: &BTreeMap<String, String>) -> Ruling<()> {
+    if labels.len() > MAX_LABELS {
+        return refuse(format!("a node has at most {MAX_LABELS} labels"));
+    }
+    labels.iter().try_for_each(|(key, value)| check_label(key, value)).or_else(refuse)
+}
+
+/// Checks `node` as it would be once it has `added`.
+pub fn check_roles(records: &Records, node: &NodeRecord, added: &[String]) -> Ruling<()> {
+    let available = node.report.as_ref().map_or(&[][..], |report| &report.available_roles);
+    if let Some(role) = added.iter().find(|role| !available.contains(role)) {
+        return refuse(format!(
+            "{} cannot run the role {role:?}; it can run: {}",
+            node.id,
+            available.join(", ")
+        ));
+    }
+    if has_role(node, KUBERNETES_CONTROLLER) && !has_role(node, CONSENSUS_MEMBER) {
+        return refuse(format!(
+            "a {KUBERNETES_CONTROLLER} must be a {CONSENSUS_MEMBER} too; add or remove them together"
+        ));
+    }
+    let others =
+        records.nodes.values().filter(|other| other.id != node.id && has_role(other, CONSENSUS_MEMBER));
+    if added.iter().any(|role| role == CONSENSUS_MEMBER) && others.count() >= MAX_MEMBERS {
+        return refuse(format!("a cluster has at most {MAX_MEMBERS} consensus members; remove one first"));
+    }
+    Ok(())
+}
+
+/// Whether the cluster can do without `id` as a voter. `alive` are the members that answer now.
+fn check_quorum_without(records: &Records, id: &str, alive: &BTreeSet<String>) -> Ruling<()> {
+    let stays = |node: &&std::sync::Arc<NodeRecord>| {
+        node.id != id && is_voter(node) && has_role(node, CONSENSUS_MEMBER)
+    };
+    let (up, down): (Vec<_>, Vec<_>) =
+        records.nodes.values().filter(stays).map(|node| &*node.id).partition(|id| alive.contains(*id));
+    if up.is_empty() && down.is_empty() {
+        return refuse(format!(
+            "{id} is the last consensus member; give the role to another node, and wait until it votes"
+        ));
+    }
+    if up.len() <= down.len() {
+        return refuse(format!(
+            "without {id} the cluster would lose its quorum; bring back or remove {} first",
+            down.join(", ")
+        ));
+    }
+    Ok(())
+}
+
+pub fn change_node(records: &Records, name: &str, wish: &Wish, alive: &BTreeSet<String>) -> Ruling<Change> {
+    if matches!(wish, Wish::Delete(_)) && records.deleted.contains(name) {
+        return Ok(Change::default());
+    }
+    let before = find(records, name)?;
+    let (mut node, id) = (before.clone(), &before.id);
+    let list = |names: &[String]| names.join(", ");
+    let event = match wish {
+        Wish::Approve(_) | Wish::AddRoles(_) if node.state() == NodeState::Decommissioned => {
+            return refuse(format!("{id} is decommissioned; delete it, and let the machine join anew"));
+        }
+        Wish::Approve(fingerprint) => {
+            let key = node.key[..]
+                .try_into()
+                .map(PublicKey)
+                .map_err(|_| Status::data_loss("the node's key is damaged"))?;
+            if key.fingerprint() != *fingerprint {
+                return refuse(format!("the key of {id} is {}, not {fingerprint}", key.fingerprint()));
+            }
+            node.set_state(node.state().max(NodeState::Approved));
+            format!("approved {id}")
+        }
+        Wish::AddRoles(roles) => {
+            node.roles =
+                node.roles.iter().chain(&roles.names).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+            check_roles(records, &node, &roles.names)?;
+            format!("gave {id} the role {}", list(&roles.names))
+        }
+        Wish::RemoveRoles(roles) => {
+            let available = node.report.as_ref().map_or(&[][..], |report| &report.available_roles);
+            if let Some(role) =
+                roles.names.iter().find(|role| !has_role(&node, role) && !available.contains(role))
+            {
+                return refuse(format!("{id} has no role {role:?}; it has: {}", list(&node.roles)));
+            }
+            node.roles.retain(|role| !roles.names.contains(role));
+            check_roles(records, &node, &[])?;
+            format!("took the role {} from {id}", list(&roles.names))
+        }
+        Wish::SetLabels(set) => {
+            node.labels.extend(set.labels.clone());
+            check_labels(&node.labels)?;
+            format!(
+                "labelled {id} {}",
+                list(&set.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>())
+            )
+        }
+        Wish::RemoveLabels(keys) => {
+            node.labels.retain(|key, _| !keys.names.contains(key));
+            format!("took the label {} from {id}", list(&keys.names))
+        }
+        Wish::Decommission(_) if node.state() == NodeState::New => {
+            return refuse(format!(
+                "{id} was never approved, so it is not the cluster's to wipe; delete it instead"
+            ));
+        }
+        Wish::Decommission(_) => {
+            node.roles.clear();
+            node.set_state(NodeState::Decommissioned);
+            format!("decommissioned {id}")
+        }
+        Wish::Delete(_) => {
+            node.roles.clear();
+            format!("deleted {id}")
+        }
+    };
+    if is_voter(before) && has_role(before, CONSENSUS_MEMBER) && !has_role(&node, CONSENSUS_MEMBER) {
+        check_quorum_without(records, id, alive)?;
+    }
+    Ok(match wish {
+        // It would at once be cut off from the others, while etcd still counted on its vote.
+        Wish::Delete(_) if before.seat.is_some() && alive.contains(id) => {
+            return refuse(format!(
+                "{id} is a running member of etcd; remove its {CONSENSUS_MEMBER} role, and let it leave, first"
+            ));
+        }
+        Wish::Delete(_) => Change::of(Edit::DeleteNode(id.clone()), event),
+        _ if node == *before => Change::default(),
+        _ => Change::node(node, event),
+    })
+}
+
+#[cfg(test)]
+pub mod tests {
+    use ashlar_api::v1::{Names, Nothing, Report, Seat};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ROLES: [&str; 4] = [CONSENSUS_MEMBER, KUBERNETES_CONTROLLER, "web", "only-in-a-newer-image"];
+
+    pub fn id(n: usize) -> String {
+        format!("node-{n:04}")
+    }
+
+    /// Five nodes that are up, of which the first `voters` vote.
+    pub fn cluster(voters: usize) -> Records {
+        let mut records = Records::default();
+        for n in 0..5 {
+            let available_roles = ROLES[..3].iter().map(|role| (*role).into()).collect();
+            let mut node =
+                NodeRecord { id: id(n), key: vec![0; 32], state: NodeState::Up.into(), ..Default::default() };
+            node.report =
+                Some(Report { hostname: format!("host{}", n / 2), available_roles, ..Default::default() });
+            if n < voters {
+                node.roles = vec![CONSENSUS_MEMBER.into()];
+                node.seat = Some(Seat { member_id: n as u64, voter: true, ..Default::default() });
+            }
+            records.apply(&Change::node(node, String::new()));
+        }
+        records
+    }
+
+    pub fn any_wish() -> impl Strategy<Value = Wish> {
+        let roles = || {
+            prop::sample::subsequence(&ROLES[..], 1..3)
+                .prop_map(|roles| Names { names: roles.into_iter().map(Into::into).collect() })
+        };
+        prop_oneof![
+            4 => roles().prop_map(Wish::AddRoles),
+            4 => roles().prop_map(Wish::RemoveRoles),
+            1 => Just(Wish::Decommission(Nothing {})),
+            1 => Just(Wish::Delete(Nothing {})),
+        ]
+    }
+
+    #[test]
+    fn a_refusal_names_the_cure() {
+        let names = |role: &str| Names { names: vec![role.into()] };
+        let alive = [id(0), id(1)].into();
+        for (voters, name, wish, cause) in [
+            (1, id(0), Wish::RemoveRoles(names(CONSENSUS_MEMBER)), "the last consensus member"),
+            (3, id(0), Wish::Decommission(Nothing {}), "bring back or remove node-0002 first"),
+            (2, id(0), Wish::Delete(Nothing {}), "a running member of etcd"),
+            (1, id(4), Wish::AddRoles(names(KUBERNETES_CONTROLLER)), "must be a consensus-member too"),
+            (
+                1,
+                "HOST2".into(),
+                Wish::AddRoles(names("wbe")),
+                "it can run: consensus-member, kubernetes-controller, web",
+            ),
+            (1, id(4), Wish::RemoveRoles(names("wbe")), "has no role"),
+            (1, id(4), Wish::Approve("0000".into()), "not 0000"),
+            (1, "host1".into(), Wish::Delete(Nothing {}), "could be node-0002 or node-0003"),
+            (1, String::new(), Wish::Delete(Nothing {}), "there is no node"),
+        ] {
+            let refusal = change_node(&cluster(voters), &name, &wish, &alive).unwrap_err();
+            assert!(refusal.message().contains(cause), "{}", refusal.message());
+        }
+        assert!(
+            change_node(&cluster(3), &id(2), &Wish::Delete(Nothing {}), &alive).is_ok(),
+            "a dead member can go"
+        );
+    }
+
+    proptest! {
+        #[test]
+        fn no_series_of_wishes_breaks_a_rule(voters in 1..=5usize, dead in 0..3usize, wishes in prop::collection::vec((0..5usize, any_wish()), 0..20)) {
+            let mut records = cluster(voters);
+            let alive: BTreeSet<_> = (dead.min((voters - 1) / 2)..voters).map(id).collect();
+            for (n, wish) in wishes {
+                let Ok(change) = change_node(&records, &id(n), &wish, &alive) else { continue };
+                records.apply(&change);
+                prop_assert_eq!(change_node(&records, &id(n), &wish, &alive).ok(), Some(Change::default()));
+                let staying: Vec<_> = records.nodes.values().filter(|node| is_voter(node) && has_role(node, CONSENSUS_MEMBER)).collect();
+                prop_assert!(2 * staying.iter().filter(|node| alive.contains(&node.id)).count() > staying.len());
+                for node in records.nodes.values() {
+                    prop_assert!(!has_role(node, KUBERNETES_CONTROLLER) || has_role(node, CONSENSUS_MEMBER));
+                    prop_assert!(!has_role(node, ROLES[3]));
+                    prop_assert!(node.state() != NodeState::Decommissioned || node.roles.is_empty());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What the curator beside etcd's leader does for the whole cluster: seats members, and keeps etcd small.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use ashlar_api::tonic::Status;
+use ashlar_api::v1::{DefragmentOrder, NodeRecord};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Curator;
+use super::etcd::{Etcd, FILE_LIMIT};
+use super::records::{Change, Records};
+use super::rules::is_voter;
+use super::seating::{Situation, Step, is_settled, next_step};
+use super::store::Open;
+
+const PAUSE: Duration = Duration::from_millis(500);
+const WHO: &str = "the curator";
+/// A smaller file is not worth the pause that defragmenting it costs.
+const WORTH_DEFRAGMENTING: i64 = 8 << 20;
+
+fn plain(status: Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
+}
+
+impl Curator {
+    /// After a pause: the latest records, if this node leads.
+    async fn leading(&self) -> Option<Open> {
+        sleep(PAUSE).await;
+        let status = self.store.current().ok()?.etcd.status().await.ok()?;
+        (status.leader == status.header?.member_id).then_some(())?;
+        self.store.latest().await.ok()
+    }
+
+    async fn edit(&self, id: &str, event: String, edit: impl Fn(&mut NodeRecord)) -> Result<(), Status> {
+        let decide = |records: &Records| {
+            let Some(mut node) = records.nodes.get(id).map(|node| (**node).clone()) else {
+                return Ok(Change::default());
+            };
+            edit(&mut node);
+            Ok(Change::node(node, event.clone()))
+        };
+        self.store.change(WHO, decide).await.map(drop)
+    }
+
+    async fn take(&self, etcd: &Etcd, step: &Step, judged_at: i64) -> Result<(), Status> {
+        match step {
+            Step::Record { node, seat } => {
+                let place = seat.as_ref().map_or("has left etcd", |seat| {
+                    if seat.voter { "votes in etcd" } else { "is a learner in etcd" }
+                });
+                // A curator that has lost the lead meanwhile must not write what it saw back then.
+                let decide = |records: &Records| match records
+                    .nodes
+                    .get(node)
+                    .filter(|_| records.revision == judged_at)
+                {
+                    Some(old) => Ok(Change::node(
+                        NodeRecord { seat: seat.clone(), ..(**old).clone() },
+                        format!("{node} {place}"),
+                    )),
+                    None => Ok(Change::default()),
+                };
+                self.store.change(WHO, decide).await.map(drop)
+            }
+            Step::AddLearner(node) => etcd.add_learner(node).await,
+            Step::Promote(member) => etcd.promote(member.member_id).await,
+            Step::Remove(member) => etcd.remove(member.member_id).await,
+            Step::HandOver(member) => etcd.hand_over(member.member_id).await,
+            Step::GiveUp(member) => {
+                etcd.remove(member.member_id).await?;
+                let event = format!("{} did not catch up with etcd in time", member.node);
+                self.edit(&member.node, event, |node| node.failed_joins += 1).await
+            }
+        }
+    }
+}
+
+pub async fn seat_members(curator: Arc<Curator>) -> Result<()> {
+    let (mut learner_since, mut said) = (None, String::new());
+    loop {
+        let Some(open) = curator.leading().await else {
+            learner_since = None;
+            continue;
+        };
+        let Open { etcd, records } = &open;
+        let members = etcd.members().await.map_err(plain)?;
+        let learner = members.iter().find(|member| !member.voter).map(|member| member.member_id);
+        learner_since =
+            learner.map(|id| learner_since.filter(|(known, _)| *known == id).unwrap_or((id, Instant::now())));
+        if is_settled(records, &members) {
+            continue;
+        }
+        let survey = curator.survey(&open).await;
+        // A learner's curator cannot serve yet, so its node's heartbeat has to do.
+        let healthy = records.nodes.values().filter(|node| !is_voter(node) && survey.is_healthy(&node.id));
+        let alive = healthy.map(|node| node.id.clone()).chain(survey.members.iter().cloned()).collect();
+        let learner_overdue =
+            learner_since.is_some_and(|(_, since)| since.elapsed() > records.settings.join_timeout.0);
+        let Some(step) = next_step(&Situation {
+            records,
+            members: &members,
+            leader: &curator.id,
+            alive: &alive,
+            learner_overdue,
+        }) else {
+            continue;
+        };
+        if let Err(status) = curator.take(etcd, &step, records.revision).await {
+            let waiting = format!("not yet: {step:?}: {}", status.message());
+            if std::mem::replace(&mut said, waiting.clone()) != waiting {
+                log::info!("{waiting}");
+            }
+        }
+    }
+}
+
+/// Keeps one interval of history, and lifts the stop that a full quota puts on all writes.
+pub async fn keep_etcd_small(curator: Arc<Curator>) -> Result<()> {
+    let mut mark: Option<(i64, Instant)> = None;
+    loop {
+        sleep(3 * PAUSE).await;
+        let Some(open) = curator.leading().await else { continue };
+        let Open { etcd, records } = &open;
+        let revision = etcd.status().await.map_err(plain)?.header.unwrap_or_default().revision;
+        let full = etcd.full_members().await.map_err(plain)?;
+        let (marked, since) = *mark.get_or_insert((revision, Instant::now()));
+        if full.is_empty() && since.elapsed() < records.settings.compaction_interval.0 {
+            continue;
+        }
+        mark = Some((revision, Instant::now()));
+        etcd.compact(if full.is_empty() { marked } else { revision }).await.map_err(plain)?;
+        // In turn, because a member serves nothing while it rewrites its file. The leader goes last.
+        let order = DefragmentOrder { always: !full.is_empty() };
+        for entry in records.curators().iter().filter(|entry| entry.id != curator.id) {
+            let ask =
+                async { anyhow::Ok(curator.peer(entry).await?.defragment(order).await.map_err(plain)?) };
+            if let Err(error) = timeout(FILE_LIMIT, ask).await.unwrap_or_else(|late| Err(late.into())) {
+                log::warn!("cannot defragment {}: {error:#}", entry.id);
+            }
+        }
+        defragment(etcd, order).await.map_err(plain)?;
+        for member in &full {
+            etcd.clear_full(*member).await.map_err(plain)?;
+        }
+        if !full.is_empty() {
+            log::warn!("etcd had reached its quota; its history is dropped, and it takes writes again");
+        }
+    }
+}
+
+pub async fn defragment(etcd: &Etcd, order: DefragmentOrder) -> Result<(), Status> {
+    let status = etcd.status().await?;
+    if order.always || status.file_size > WORTH_DEFRAGMENTING.max(2 * status.size_in_use) {
+        etcd.defragment().await?;
+        log::info!("defragmented etcd's file of {} bytes", status.file_size);
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! A cluster of encrypted VMs with real etcd. The logic's many cases run on the host, in cli/tests/cluster.rs.
+
+use std::process::Command;
+
+use ashlar::vm::{Instance, console};
+use ashlar_qemu_tests::{Image, eventually, succeed};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const MANIFEST: &str = r#"
+include = ["jobs", "cluster"]
+node.roles = []
+# Emulated nodes that share two cores can be silent for seconds.
+node.cluster.bootstrap.election_timeout = "5s"
+roles.web.services.greeter.command = ["/usr/bin/sh", "-c", "until ping -c1 test-1; do sleep 1; done; exec sleep 9999"]
+roles.web.services.greeter.capabilities = ["net_raw"]
+"#;
+const VMS: [&str; 3] = ["test-1", "test-2", "test-3"];
+const SMALL: &str = "--cpus 1 --memory 512";
+
+struct Desk {
+    image: Image,
+    home: TempDir,
+}
+
+impl Desk {
+    fn new() -> Self {
+        Self { image: Image::with("cluster", MANIFEST), home: TempDir::new().unwrap() }
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = self.image.ashlar(self.home.path());
+        command.current_dir(self.home.path()).args(line.split_whitespace());
+        command
+    }
+
+    fn ok(&self, line: &str) -> String {
+        succeed(&mut self.command(line))
+    }
+
+    fn until_ok(&self, line: &str) {
+        eventually(line, || self.command(line).output().unwrap().status.success().then_some(()));
+    }
+
+    /// Null if there is no answer.
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_slice(&self.command(&format!("{line} --json")).output().unwrap().stdout).unwrap_or_default()
+    }
+
+    fn until(&self, vm: &str, what: &str, holds: impl Fn(&Value) -> bool) {
+        eventually(&format!("{vm}: {what}"), || holds(&self.json(&format!("cluster describe {vm}"))).then_some(()));
+    }
+
+    fn until_all_vote(&self, vms: &[&str]) {
+        for vm in vms {
+            self.until(vm, "a healthy voter", |node| node["ready"] == true && ["voter", "leader"].map(Value::from).contains(&node["consensus"]));
+        }
+    }
+
+    fn leader(&self) -> &'static str {
+        eventually("a leader", || VMS.into_iter().find(|vm| self.json(&format!("cluster describe {vm}"))["consensus"] == "leader"))
+    }
+
+    fn folder(&self, vm: &str) -> std::path::PathBuf {
+        self.home.path().join("state/ashlar/vms").join(vm)
+    }
+
+    fn start_together(&self, lines: &[String]) {
+        std::thread::scope(|scope| lines.iter().for_each(|line| drop(scope.spawn(|| self.ok(line)))));
+    }
+}
+
+impl Drop for Desk {
+    fn drop(&mut self) {
+        for vm in VMS.iter().filter(|_| std::thread::panicking()) {
+            eprintln!("--- {vm} ---\n{}", console::last_lines(&self.folder(vm), 30));
+        }
+        let _ = self.command("cluster down").output();
+    }
+}
+
+#[test]
+fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
+    let desk = Desk::new();
+    desk.ok(&format!("cluster up --nodes 1 {SMALL}"));
+    desk.ok("cluster config set heartbeat_interval=2s unhealthy_after=20s");
+    desk.ok("cluster ticket --uses 2 --output join.toml");
+    desk.start_together(&[2, 3].map(|n| format!("vm start test-{n} --switch test --node-config join.toml {SMALL}")));
+    for vm in &VMS[1..] {
+        desk.until(vm, "new", |node| node["state"] == "new");
+        assert!(!desk.command(&format!("cluster locate {vm}")).output().unwrap().status.success(), "it is no member yet");
+        desk.ok(&format!("cluster approve {vm} --key {}", console::fingerprint(&desk.folder(vm)).unwrap()));
+        desk.until(vm, "up with no role", |node| node["state"] == "up" && node["roles"] == json!([]));
+    }
+
+    // A user's role, on a node that is reached by its id, and that finds another by its name.
+    let id = desk.json("cluster describe test-2")["id"].as_str().unwrap().to_owned();
+    let status = || desk.json(&format!("node status --node {id}"));
+    assert_eq!(status()["storage"]["encrypted"], true);
+    desk.ok("cluster role add test-2 web");
+    eventually("the greeting", || console::whole(&desk.folder("test-2")).contains("1 packets received").then_some(()));
+    desk.ok("cluster role remove test-2 web");
+    eventually("the service to go", || Some(status()).filter(|status| status["ready"] == true && status["services"]["greeter"].is_null()));
+
+    for vm in &VMS[1..] {
+        desk.ok(&format!("cluster role add {vm} consensus-member"));
+    }
+    desk.until_all_vote(&VMS);
+
+    let link = |up: bool| Instance::at(&desk.folder("test-3")).monitor("set_link", json!({ "name": "net", "up": up })).unwrap();
+    link(false);
+    desk.until("test-3", "silent", |node| node["healthy"] == false);
+    desk.ok("cluster role add test-3 web");
+    link(true);
+    desk.until("test-3", "caught up", |node| node["running_roles"] == json!(["consensus-member", "web"]));
+
+    let leader = desk.leader();
+    desk.ok(&format!("vm kill {leader}"));
+    desk.until_ok("cluster label set test-1 after=leader");
+    assert_ne!(desk.leader(), leader);
+
+    VMS.iter().for_each(|vm| drop(desk.ok(&format!("vm kill {vm}"))));
+    desk.start_together(&VMS.map(|vm| format!("vm start {vm}")));
+    desk.until_all_vote(&VMS);
+    assert_eq!(desk.json("cluster describe test-1")["labels"], json!({ "after": "leader" }));
+
+    desk.until_ok("cluster decommission test-1 --yes");
+    eventually("the founder to power off", || (!Instance::at(&desk.folder("test-1")).is_running()).then_some(()));
+    desk.ok("cluster delete test-1");
+    assert_eq!(desk.json("cluster nodes").as_array().unwrap().len(), 2);
+    desk.ok("cluster down");
+    assert_eq!(desk.json("vm list"), json!([]));
+}
+
+#[test]
+fn long_cluster_up_makes_three_nodes_and_brings_them_back_at_new_addresses() {
+    let desk = Desk::new();
+    desk.ok(&format!("cluster up --nodes 3 {SMALL}"));
+    let states = |key: &str| desk.json("cluster nodes").as_array().unwrap().iter().map(|node| node[key].clone()).collect::<Value>();
+    assert_eq!((states("state"), states("roles")), (json!(["up", "up", "up"]), json!([["consensus-member"], [], []])));
+    desk.ok("cluster role add test-2 consensus-member");
+    desk.until_all_vote(&VMS[..2]);
+
+    desk.ok("cluster down --keep");
+    desk.ok("cluster up --subnet 10.0.9.0/24");
+    for vm in VMS {
+        desk.until(vm, "its new address", |node| node["healthy"] == true && node["address"].as_str().unwrap().starts_with("10.0.9."));
+    }
+}

@@ -44,21 +44,28 @@ impl Desk {
 
     /// Null if there is no answer.
     fn json(&self, line: &str) -> Value {
-        serde_json::from_slice(&self.command(&format!("{line} --json")).output().unwrap().stdout).unwrap_or_default()
+        serde_json::from_slice(&self.command(&format!("{line} --json")).output().unwrap().stdout)
+            .unwrap_or_default()
     }
 
     fn until(&self, vm: &str, what: &str, holds: impl Fn(&Value) -> bool) {
-        eventually(&format!("{vm}: {what}"), || holds(&self.json(&format!("cluster describe {vm}"))).then_some(()));
+        eventually(&format!("{vm}: {what}"), || {
+            holds(&self.json(&format!("cluster describe {vm}"))).then_some(())
+        });
     }
 
     fn until_all_vote(&self, vms: &[&str]) {
         for vm in vms {
-            self.until(vm, "a healthy voter", |node| node["ready"] == true && ["voter", "leader"].map(Value::from).contains(&node["consensus"]));
+            self.until(vm, "a healthy voter", |node| {
+                node["ready"] == true && ["voter", "leader"].map(Value::from).contains(&node["consensus"])
+            });
         }
     }
 
     fn leader(&self) -> &'static str {
-        eventually("a leader", || VMS.into_iter().find(|vm| self.json(&format!("cluster describe {vm}"))["consensus"] == "leader"))
+        eventually("a leader", || {
+            VMS.into_iter().find(|vm| self.json(&format!("cluster describe {vm}"))["consensus"] == "leader")
+        })
     }
 
     fn folder(&self, vm: &str) -> std::path::PathBuf {
@@ -85,10 +92,15 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     desk.ok(&format!("cluster up --nodes 1 {SMALL}"));
     desk.ok("cluster config set heartbeat_interval=2s unhealthy_after=20s");
     desk.ok("cluster ticket --uses 2 --output join.toml");
-    desk.start_together(&[2, 3].map(|n| format!("vm start test-{n} --switch test --node-config join.toml {SMALL}")));
+    desk.start_together(
+        &[2, 3].map(|n| format!("vm start test-{n} --switch test --node-config join.toml {SMALL}")),
+    );
     for vm in &VMS[1..] {
         desk.until(vm, "new", |node| node["state"] == "new");
-        assert!(!desk.command(&format!("cluster locate {vm}")).output().unwrap().status.success(), "it is no member yet");
+        assert!(
+            !desk.command(&format!("cluster locate {vm}")).output().unwrap().status.success(),
+            "it is no member yet"
+        );
         desk.ok(&format!("cluster approve {vm} --key {}", console::fingerprint(&desk.folder(vm)).unwrap()));
         desk.until(vm, "up with no role", |node| node["state"] == "up" && node["roles"] == json!([]));
     }
@@ -98,16 +110,22 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     let status = || desk.json(&format!("node status --node {id}"));
     assert_eq!(status()["storage"]["encrypted"], true);
     desk.ok("cluster role add test-2 web");
-    eventually("the greeting", || console::whole(&desk.folder("test-2")).contains("1 packets received").then_some(()));
+    eventually("the greeting", || {
+        console::whole(&desk.folder("test-2")).contains("1 packets received").then_some(())
+    });
     desk.ok("cluster role remove test-2 web");
-    eventually("the service to go", || Some(status()).filter(|status| status["ready"] == true && status["services"]["greeter"].is_null()));
+    eventually("the service to go", || {
+        Some(status()).filter(|status| status["ready"] == true && status["services"]["greeter"].is_null())
+    });
 
     for vm in &VMS[1..] {
         desk.ok(&format!("cluster role add {vm} consensus-member"));
     }
     desk.until_all_vote(&VMS);
 
-    let link = |up: bool| Instance::at(&desk.folder("test-3")).monitor("set_link", json!({ "name": "net", "up": up })).unwrap();
+    let link = |up: bool| {
+        Instance::at(&desk.folder("test-3")).monitor("set_link", json!({ "name": "net", "up": up })).unwrap()
+    };
     link(false);
     desk.until("test-3", "silent", |node| node["healthy"] == false);
     desk.ok("cluster role add test-3 web");
@@ -125,7 +143,9 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     assert_eq!(desk.json("cluster describe test-1")["labels"], json!({ "after": "leader" }));
 
     desk.until_ok("cluster decommission test-1 --yes");
-    eventually("the founder to power off", || (!Instance::at(&desk.folder("test-1")).is_running()).then_some(()));
+    eventually("the founder to power off", || {
+        (!Instance::at(&desk.folder("test-1")).is_running()).then_some(())
+    });
     desk.ok("cluster delete test-1");
     assert_eq!(desk.json("cluster nodes").as_array().unwrap().len(), 2);
     desk.ok("cluster down");
@@ -136,14 +156,21 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
 fn long_cluster_up_makes_three_nodes_and_brings_them_back_at_new_addresses() {
     let desk = Desk::new();
     desk.ok(&format!("cluster up --nodes 3 {SMALL}"));
-    let states = |key: &str| desk.json("cluster nodes").as_array().unwrap().iter().map(|node| node[key].clone()).collect::<Value>();
-    assert_eq!((states("state"), states("roles")), (json!(["up", "up", "up"]), json!([["consensus-member"], [], []])));
+    let states = |key: &str| {
+        desk.json("cluster nodes").as_array().unwrap().iter().map(|node| node[key].clone()).collect::<Value>()
+    };
+    assert_eq!(
+        (states("state"), states("roles")),
+        (json!(["up", "up", "up"]), json!([["consensus-member"], [], []]))
+    );
     desk.ok("cluster role add test-2 consensus-member");
     desk.until_all_vote(&VMS[..2]);
 
     desk.ok("cluster down --keep");
     desk.ok("cluster up --subnet 10.0.9.0/24");
     for vm in VMS {
-        desk.until(vm, "its new address", |node| node["healthy"] == true && node["address"].as_str().unwrap().starts_with("10.0.9."));
+        desk.until(vm, "its new address", |node| {
+            node["healthy"] == true && node["address"].as_str().unwrap().starts_with("10.0.9.")
+        });
     }
 }

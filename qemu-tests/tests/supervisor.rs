@@ -161,7 +161,7 @@ fn a_reboot_outlasts_a_deaf_service_and_a_hung_mount() {
     let vm = vm("'stubborn'");
     let mut guest = vm.boot_ready();
     // Every write to a frozen file system hangs in the kernel, where not even SIGKILL ends it.
-    guest.sh("fsfreeze --freeze /var; sleep 1; reboot");
+    guest.sh("fsfreeze --freeze /var; sleep 1; kill -TERM 1");
     guest.expect("service deaf did not stop within 2s");
     guest.expect("ashlar: rebooting");
     guest.ready();

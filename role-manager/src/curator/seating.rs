@@ -9,6 +9,7 @@
 //! vote, so one that dies costs nothing, and is removed when its time is up.
 
 use std::collections::BTreeSet;
+use std::fmt;
 
 use ashlar_api::v1::{NodeRecord, NodeState, Seat};
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
@@ -46,6 +47,18 @@ pub enum Step {
     /// Removes a learner, and lets others try before it does again.
     GiveUp(Member),
     HandOver(Member),
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Record { node, .. } => write!(f, "record the seat of {node}"),
+            Self::AddLearner(node) => write!(f, "add {node} as a learner"),
+            Self::Promote(member) => write!(f, "promote {}", member.node),
+            Self::Remove(member) | Self::GiveUp(member) => write!(f, "remove {}", member.node),
+            Self::HandOver(member) => write!(f, "hand the lead to {}", member.node),
+        }
+    }
 }
 
 fn wants_seat(node: &NodeRecord) -> bool {

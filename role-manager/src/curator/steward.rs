@@ -108,7 +108,7 @@ pub async fn seat_members(curator: Arc<Curator>) -> Result<()> {
             continue;
         };
         if let Err(status) = curator.take(etcd, &step, records.revision).await {
-            let waiting = format!("not yet: {step:?}: {}", status.message());
+            let waiting = format!("cannot {step} yet: {}", status.message());
             if std::mem::replace(&mut said, waiting.clone()) != waiting {
                 log::info!("{waiting}");
             }

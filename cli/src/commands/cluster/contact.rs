@@ -101,6 +101,8 @@ pub struct Cluster {
     known: Known,
     identity: Identity,
     client: Option<Client>,
+    /// The curator that last answered.
+    answered: Option<(String, String)>,
 }
 
 impl Cluster {
@@ -114,7 +116,8 @@ impl Cluster {
                 "this project's cluster is not known here; name one of its nodes with --via, or make one with `ashlar cluster up`"
             ),
         };
-        let cluster = Self { file, known, identity: reach.trust.identity(&context.dir)?, client: None };
+        let cluster =
+            Self { file, known, identity: reach.trust.identity(&context.dir)?, client: None, answered: None };
         if reach.via.is_some() {
             cluster.remember()?;
         }
@@ -131,7 +134,7 @@ impl Cluster {
     }
 
     /// The first curator to show that it has a quorum.
-    async fn connect(&self) -> Result<Client> {
+    async fn connect(&mut self) -> Result<Client> {
         ensure!(!self.known.curators.is_empty(), "no curator is known; name a node with --via");
         let attempt = async |(id, address): &(String, String)| {
             let channel =
@@ -141,11 +144,13 @@ impl Cluster {
             // A refusal is an answer, and the call itself will get it too.
             match client.get_settings(Nothing {}).await {
                 Err(status) if may_pass(&status) => bail!("{id}: {}", printable(status.message())),
-                _ => Ok(client),
+                _ => Ok((client, (id.clone(), address.clone()))),
             }
         };
         let first = select_ok(self.known.curators.iter().map(|curator| Box::pin(attempt(curator))));
-        Ok(timeout(PATIENCE, first).await.map_err(|_| anyhow!("none answers"))??.0)
+        let (client, curator) = timeout(PATIENCE, first).await.map_err(|_| anyhow!("none answers"))??.0;
+        self.answered = Some(curator);
+        Ok(client)
     }
 
     /// Every call may be made twice, so one that is cut off is simply made again.
@@ -178,10 +183,12 @@ impl Cluster {
     pub async fn nodes(&mut self) -> Result<Vec<NodeEntry>> {
         let nodes = self.call(async |mut client| client.list_nodes(Nothing {}).await).await?.nodes;
         let seated = nodes.iter().flat_map(|node| &node.record).filter(|node| node.seat.is_some());
-        let curators: Vec<_> = seated
+        let mut curators: Vec<_> = seated
             .filter_map(|node| Some((node.id.clone(), node.report.as_ref()?.address.clone())))
             .collect();
-        if !curators.is_empty() && curators != self.known.curators {
+        // Just after a move, the records still have the old addresses.
+        curators.extend(self.answered.clone().filter(|answered| !curators.contains(answered)));
+        if curators != self.known.curators {
             self.known.curators = curators;
             self.remember()?;
         }

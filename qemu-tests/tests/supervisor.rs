@@ -33,7 +33,8 @@ command = ["/usr/bin/sh", "-c", "echo first; echo 'no config' >&2; exit 3"]
 command = ["/usr/bin/yes", "flood"]
 
 [roles.chaos.services.hog]
-command = ["/usr/bin/sh", "-c", "until test -e /tmp/eat; do sleep 1; done; rm /tmp/eat; exec dd if=/dev/zero of=/dev/null bs=400M count=1"]
+command = ["/usr/bin/sh", "-c", """until test -e /tmp/eat; do sleep 1; done; rm /tmp/eat
+  eat() { dd if=/dev/zero bs=90M count=1 | sleep 999; }; eat & eat & eat"""]
 privileged = true
 
 [roles.chaos.services.small]
@@ -147,7 +148,8 @@ fn a_service_that_crashes_floods_or_hoards_harms_only_itself() {
     assert!(!before.ready);
 
     guest.sh("touch /tmp/eat");
-    eventually("the hog's end", || guest.console().contains("service hog ran out of memory").then_some(()));
+    let end = eventually("the hog's end", || Some(guest.console().split_once("service hog ")?.1.to_owned()));
+    assert!(end.starts_with("ran out of memory"), "{end}");
     let after = guest.status();
     for service in ["web", "echo", "flood", "probe", "role-manager"] {
         assert_eq!(after.services[service].pid, before.services[service].pid, "{service}");

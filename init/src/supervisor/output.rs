@@ -19,6 +19,9 @@ use crate::{console, journal};
 const LINE_COST: Duration = Duration::from_millis(1);
 const BYTE_COST: Duration = Duration::from_nanos(1_000_000_000 / (256 << 10));
 const SAVINGS: Duration = Duration::from_secs(2);
+/// The console is slow and shared, so it gets at most 200 lines in a burst, and then 10 a second.
+const ECHO_COST: Duration = Duration::from_millis(100);
+const ECHO_SAVINGS: Duration = Duration::from_secs(20);
 const TAIL_LINES: usize = 10;
 const TAIL_WIDTH: usize = 300;
 
@@ -78,17 +81,21 @@ async fn read(
     mut hurry: watch::Receiver<bool>,
 ) {
     let (mut lines, mut buffer) = (Lines::default(), [0; 1024]);
-    let mut paid_until = Instant::now();
+    let (mut paid_until, mut echoed_until) = (Instant::now(), Instant::now());
     loop {
         let length = pipe.read(&mut buffer).await.unwrap_or(0);
         if length == 0 && lines.unfinished.is_empty() {
             return;
         }
-        paid_until = paid_until.max(Instant::now()) + BYTE_COST * u32::try_from(length).unwrap_or(0);
+        let now = Instant::now();
+        paid_until = paid_until.max(now) + BYTE_COST * u32::try_from(length).unwrap_or(0);
         lines.feed(if length == 0 { b"\n" } else { &buffer[..length] }, |line| {
             paid_until += LINE_COST;
             journal::record(&service, line);
-            console::echo(&service, line);
+            if echoed_until < now + ECHO_SAVINGS {
+                echoed_until = echoed_until.max(now) + ECHO_COST;
+                console::echo(&service, line);
+            }
             tail.send_modify(|tail| {
                 tail.push_back(
                     ashlar_formats::text::printable(&line[..line.floor_char_boundary(TAIL_WIDTH)]).into(),

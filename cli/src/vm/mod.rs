@@ -10,6 +10,7 @@ mod instance;
 pub(crate) mod job;
 mod machine;
 mod monitor;
+pub(crate) mod relay;
 pub(crate) mod store;
 pub(crate) mod switch;
 pub mod variables;

@@ -51,6 +51,9 @@ pub enum Command {
     Rm { name: String },
     /// List the VMs
     List,
+    /// Pass frames between the VMs on a switch. `cluster up` starts this
+    #[command(hide = true)]
+    Relay,
 }
 
 pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
@@ -70,6 +73,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
         }
         Command::Rm { name } => remove(&Stored::existing(&name)?)?,
         Command::List => list(context)?,
+        Command::Relay => crate::vm::relay::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -131,23 +135,18 @@ pub fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<b
     if !hardware.ports.is_empty() {
         record.ports.clone_from(&hardware.ports);
     }
-    if let Some(switch) = hardware
-        .switch
-        .as_ref()
-        .filter(|switch| record.plug.as_ref().is_none_or(|plug| plug.switch != **switch))
+    let switch = hardware.switch.clone().or(record.plug.as_ref().map(|plug| plug.switch.clone()));
+    let giving_out_ports = switch.as_ref().map(|switch| Switch::named(switch)?.lock()).transpose()?;
+    if let Some(switch) =
+        switch.filter(|switch| record.plug.as_ref().is_none_or(|plug| plug.switch != *switch))
     {
-        record.plug = Some(free_plug(switch)?);
-    }
-    if let Some(Plug { switch, .. }) = &record.plug {
-        ensure!(
-            Switch::named(switch)?.is_running(),
-            "the switch {switch} is not running; `ashlar cluster up` starts it"
-        );
+        record.plug = Some(free_plug(&switch)?);
     }
     if let Some(config) = hardware.signed_config(&record.project)? {
         vm.write(NODE_CONFIG, &config)?;
     }
     vm.save(&record)?;
+    drop(giving_out_ports);
 
     let (path, sector_size) = (vm.folder.join(DISK), record.sector_size);
     let machine = Machine {

@@ -1,7 +1,7 @@
 //! What init does with services that behave, and with those that do not.
 
 use ashlar_formats::status::{Exit, ServiceState};
-use ashlar_qemu_tests::{Guest, Image, Vm, eventually, succeed};
+use ashlar_qemu_tests::{Guest, Image, Vm, eventually, shell, succeed};
 
 const ROLES: &str = r#"
 [roles.stack.services.migrate]
@@ -49,12 +49,7 @@ stop_timeout = "2s"
 const EXIT_CODES: [i32; 6] = [1, 2, 42, 127, 128, 255];
 
 fn vm(roles: &str) -> Vm {
-    let exiting = EXIT_CODES.map(|code| {
-        // Each ends at another moment of the orphans' coming.
-        let script = format!("until test -e /tmp/go{code}; do sleep 1; done; exit {code}");
-        format!("[roles.codes.services.exit{code}]\ncommand = ['/usr/bin/sh', '-c', '{script}']\nrestart = 'never'\n")
-    });
-    let mut vm = Vm::new(&Image::with("services", &format!("{ROLES}{}", exiting.concat())));
+    let mut vm = Vm::new(&Image::with("services", ROLES));
     vm.skip_firmware();
     vm.give_config(&format!("roles = ['probe', {roles}]"));
     vm
@@ -102,15 +97,29 @@ fn services_start_in_order_confined_and_stop_in_reverse() {
 
 #[test]
 fn ten_thousand_orphans_leave_no_zombie_and_lose_no_exit_code() {
-    let mut vm = vm("'codes'");
-    vm.machine.cpus = 2;
+    // Leaves a hundred orphans: ten that outlive it, and ninety that have ended, which are cheaper to emulate.
+    let source = "int main(void) { for (int n = 0; n < 100; n++) \
+                  if (n % 10) { if (!vfork()) _exit(n); } else if (!fork()) { usleep(200000); _exit(n); } }";
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let compile = format!("echo '{source}' | cc -static -Os -s -include unistd.h -xc -o orphans -");
+    succeed(&mut shell(folder, &compile));
+    let exiting = EXIT_CODES.map(|code| {
+        // Each ends at another moment of the orphans' coming.
+        let script = format!("mkfifo /tmp/go{code}; read line < /tmp/go{code}; exit {code}");
+        format!("[roles.probe.services.exit{code}]\ncommand = ['/usr/bin/sh', '-c', '{script}']\nrestart = 'never'\n")
+    });
+    let file = format!("files = [{{ from = {:?}, to = '/usr/bin/orphans' }}]", folder.join("orphans"));
+    let mut vm = Vm::new(&Image::with("orphans", &format!("{file}\n{}", exiting.concat())));
+    vm.skip_firmware();
     let mut guest = vm.boot();
-    // A hundred parents each leave a hundred children, which wait for the pipe to close and then end together.
-    let orphans = "(for child in $(seq 100); do read x <&3 & done) 3<&0";
-    let go: String =
-        EXIT_CODES.iter().zip(1..).map(|(code, n)| format!("{}) touch /tmp/go{code};;", n * 14)).collect();
-    let round = format!("mkfifo /tmp/f; exec 4<>/tmp/f; {orphans} </tmp/f 4>&-; exec 4>&-; rm /tmp/f");
-    guest.sh(&format!("for round in $(seq 100); do case $round in {go} esac; {round}; done"));
+    let go: String = EXIT_CODES
+        .iter()
+        .zip(1..)
+        .map(|(code, n)| {
+            format!("{}) until test -p /tmp/go{code}; do sleep 1; done; echo > /tmp/go{code};;", n * 14)
+        })
+        .collect();
+    guest.sh(&format!("for round in $(seq 100); do case $round in {go} esac; orphans; done; sleep 2"));
     assert!(guest.sh("awk '/^processes/ {print $2}' /proc/stat").parse::<u32>().unwrap() > 10_000);
     for code in EXIT_CODES {
         let exit = eventually("an exit", || guest.status().services[&format!("exit{code}")].last_exit);

@@ -33,5 +33,7 @@ lint:
 .PHONY: bench
 bench:
 	scripts/setup bench
-	cargo build --locked --release --package ashlar
-	scripts/bench $(TARGET)/release/ashlar
+	cargo build --locked --release --workspace --bins --examples
+	cargo bench --locked --workspace --bench figures --bench cluster
+	ASHLAR=$(TARGET)/release/ashlar scripts/bench-flash
+	$(TARGET)/release/examples/netboot_clients $(TARGET)/release/ashlar examples/web

@@ -15,7 +15,7 @@ fn a_node_boots_verified_and_keeps_var_over_a_reboot() {
     let mut guest = vm.boot();
     guest.expect("Secure Boot on");
     assert_eq!(guest.ready(), "ashlar: ready version=1 address=10.0.2.15 roles=probe");
-    assert_eq!(guest.sh("od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*"), "1");
+    assert_eq!(guest.sh("cat /sys/firmware/efi/efivars/SecureBoot-* | tail -c1 | od -An -tu1"), "1");
     assert!(guest.sh("grep ' / ' /proc/mounts").starts_with("/dev/dm-0 / erofs ro,"));
     assert_eq!(guest.sh("cat /sys/block/dm-0/ro /sys/block/dm-0/dm/name"), "1\nroot");
     assert!(guest.try_sh("touch /usr/x").1.contains("Read-only"));

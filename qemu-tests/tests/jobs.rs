@@ -127,7 +127,8 @@ fn an_image_without_the_jobs_layer_takes_no_command() {
 #[test]
 fn a_command_runs_under_secure_boot_on_encrypted_state() {
     let image = Image::standard();
-    let script = "od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*; grep ' /var ' /proc/mounts";
+    let script =
+        "cat /sys/firmware/efi/efivars/SecureBoot-* | tail -c1 | od -An -tu1; grep ' /var ' /proc/mounts";
     let said = succeed(image.ashlar(&image.dir).args(["run", "--", "sh", "-c", script]));
     assert!(said.trim().starts_with("1\n/dev/dm-1 /var ext4"), "{said}");
 }

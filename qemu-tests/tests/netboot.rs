@@ -22,7 +22,7 @@ const MAC: &str = "52:54:00:12:34:56";
 const UUID: &str = "4c4c4544-0042-3510-8054-b4c04f4d3232";
 const SITE_DHCP: &str = "dhcp-range=10.0.1.50,10.0.1.59 port=0";
 /// Whether Secure Boot is on, and what /var is.
-const FACTS: &str = "echo $(hostname) $(od -An -j4 -tu1 /sys/firmware/efi/efivars/SecureBoot-*) \
+const FACTS: &str = "echo $(hostname) $(cat /sys/firmware/efi/efivars/SecureBoot-* | tail -c1 | od -An -tu1) \
                      $(awk '$2 == \"/var\" { print $3 }' /proc/mounts)";
 
 /// A machine with no disk that boots from the network first. Its folder holds a copy of the project.

@@ -54,7 +54,8 @@ fn keys_are_enrolled_from_setup_mode_and_the_kernel_reads_a_zstd_root() {
     guest.ready();
     let lists = ashlar_image_builder::keys::signature_lists(&vm.image.dir).unwrap();
     for (name, list) in [("PK", lists.pk), ("KEK", lists.kek), ("db", lists.db)] {
-        let found = guest.sh(&format!("od -An -v -j4 -tu1 /sys/firmware/efi/efivars/{name}-*"));
+        let found =
+            guest.sh(&format!("cat /sys/firmware/efi/efivars/{name}-* | tail -c +5 | od -An -v -tu1"));
         assert_eq!(
             found.split_whitespace().map(|byte| byte.parse().unwrap()).collect::<Vec<u8>>(),
             list,

@@ -98,9 +98,9 @@ impl Instance {
         Ok(())
     }
 
-    /// Where each forwarded port of the guest is.
+    /// Where each forwarded port of the guest is. If it is forwarded to several addresses, the lowest counts.
     pub fn forwards(&self) -> Result<BTreeMap<u16, SocketAddr>> {
-        Ok(self.all_forwards()?.into_iter().map(|(guest, host)| (guest.port(), host)).collect())
+        Ok(self.all_forwards()?.into_iter().rev().map(|(guest, host)| (guest.port(), host)).collect())
     }
 
     pub(super) fn all_forwards(&self) -> Result<BTreeMap<SocketAddr, SocketAddr>> {

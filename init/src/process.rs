@@ -113,11 +113,6 @@ impl Command {
         self
     }
 
-    pub fn env(mut self, name: &str, value: &str) -> Self {
-        self.command.env(name, value);
-        self
-    }
-
     /// The place for secrets: unlike its arguments, no other process can see a program's input.
     pub fn stdin(mut self, bytes: impl AsRef<[u8]>) -> Self {
         self.stdin = Zeroizing::new(bytes.as_ref().to_vec());

@@ -152,6 +152,8 @@ fn sealed_data_outlives_a_power_cut_new_firmware_keys_a_new_tpm_and_a_new_policy
             .all(|byte| *byte == 0)
     );
 
+    // Swapping the image took the ESP's copy of the config, and the reset took the other.
+    vm.give_config("roles = ['probe']\n[[disks]]\nname = 'db'\nmatch.size = '300MiB'");
     let mut guest = vm.boot();
     assert_has(&guest.failed(), "ashlar node unlock --disk db");
     node(&guest, "unlock --disk db");

@@ -52,7 +52,7 @@ fn main() {
         "| Nodes | Role change, median | 99th percentile | Curator's peak memory | Its CPU, idle | Etcd writes, idle |\n|---|---|---|---|---|---|"
     );
     let mut agents: Vec<Arc<Agent>> = Vec::new();
-    for size in [100, 300, 1000] {
+    for size in [100, 1000] {
         for n in agents.len()..size {
             let (hostname, address) = (format!("n{n}"), format!("127.255.{}.{}", n / 256, n % 256));
             let report = Report {
@@ -62,28 +62,20 @@ fn main() {
                 ready: true,
                 ..Report::default()
             };
-            agents.push(runtime.block_on(async {
-                let agent = Agent::open(
-                    generate_key().unwrap(),
-                    folder.path().join(n.to_string()),
-                    config.clone(),
-                    report,
-                )
-                .await
-                .unwrap();
-                agent.start();
-                timeout(
-                    LIMIT,
-                    agent
-                        .saved
-                        .subscribe()
-                        .wait_for(|saved| saved.as_ref().is_some_and(|saved| saved.directory.is_some())),
-                )
-                .await
-                .unwrap()
-                .unwrap();
-                agent
-            }));
+            let agent = Agent::open(
+                generate_key().unwrap(),
+                folder.path().join(n.to_string()),
+                config.clone(),
+                report,
+            );
+            agents.push(runtime.block_on(async { agent.await.inspect(|agent| agent.start()) }).unwrap());
+            // Fifty at a time: all come from one address here, and a curator seats only so many strangers.
+            if agents.len().is_multiple_of(50) {
+                let is_up = |agent: &Arc<Agent>| {
+                    agent.saved.borrow().as_ref().is_some_and(|saved| saved.directory.is_some())
+                };
+                until("nodes to join", || agents.iter().all(is_up));
+            }
         }
         let knows_all = |agent: &Arc<Agent>| {
             agent.saved.borrow().as_ref().unwrap().directory.as_ref().unwrap().entries.len() == size + 1

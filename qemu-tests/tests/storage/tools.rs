@@ -71,14 +71,16 @@ pub fn assert_table_is_clean(vm: &Vm, disk: &str) {
     );
 }
 
-/// The parts of a sparse file that have been written, from `offset` on.
+/// The blocks of a sparse file that are not zero, from `offset` on. Where its holes are changes by mere reading.
 pub fn written(disk: &Path, mut offset: u64) -> Vec<(u64, Vec<u8>)> {
     let (file, mut parts) = (File::open(disk).unwrap(), Vec::new());
     while let Ok(start) = seek(&file, SeekFrom::Data(offset)) {
         offset = seek(&file, SeekFrom::Hole(start)).unwrap();
         let mut bytes = vec![0; usize::try_from(offset - start).unwrap()];
         file.read_exact_at(&mut bytes, start).unwrap();
-        parts.push((start, bytes));
+        let blocks = bytes.chunks(4096).zip((start..).step_by(4096));
+        parts
+            .extend(blocks.filter(|(block, _)| **block != [0; 4096]).map(|(block, at)| (at, block.to_vec())));
     }
     parts
 }

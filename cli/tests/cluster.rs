@@ -369,3 +369,15 @@ fn long_no_acknowledged_change_is_lost_over_a_hundred_leader_kills() {
     println!("{} changes were acknowledged", acknowledged.len());
     assert!(acknowledged.len() >= 100 && lost.is_empty(), "lost {lost:?} of {}", acknowledged.len());
 }
+
+#[test]
+fn the_log_level_changes_while_the_cluster_runs() {
+    let desk = Desk::new();
+    let first = desk.found("");
+    for level in ["error", "info"] {
+        desk.ok(&format!("cluster config set log_level={level}"));
+        desk.ok(&format!("cluster label set first at={level}"));
+    }
+    let log = fs::read_to_string(first.host.path("/log")).unwrap();
+    assert!(log.contains("at=info") && !log.contains("at=error"), "{log}");
+}

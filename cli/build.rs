@@ -11,6 +11,8 @@ use std::{env, fs};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 const PROGRAMS: [&str; 2] = ["ashlar-init", "ashlar-role-manager"];
 const SOURCES: [&str; 6] = ["Cargo.lock", "Cargo.toml", "api", "formats", "init", "role-manager"];
+/// Packed relocations take a hundredth of the room, and init reads them all as it starts.
+const FLAGS: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Clink-arg=-Wl,-z,pack-relative-relocs"];
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
@@ -44,7 +46,7 @@ fn build(workspace: &Path, target_dir: &Path) {
         .args(["build", "--locked", "--profile", "guest", "--target", TARGET, "--target-dir"])
         .arg(target_dir)
         .args(PROGRAMS.iter().flat_map(|program| ["--package", program]))
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
         .status()
         .expect("Cargo can be started");
     assert!(status.success(), "building {} failed; the cause is above", PROGRAMS.join(" and "));

@@ -67,6 +67,14 @@ impl FromStr for PublicKey {
 /// A kind of document that can be signed.
 pub trait Document: Serialize + DeserializeOwned {
     const PURPOSE: &'static str;
+
+    /// The document without a secret that is to be erased after use, and that secret, in hexadecimal.
+    /// The signature leaves the secret out, so it must be one that its receiver checks.
+    fn split_secret(&self) -> Option<(Self, String)> {
+        None
+    }
+
+    fn join_secret(&mut self, _secret: &str) {}
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +86,8 @@ pub struct Envelope {
     signature: [u8; 64],
     /// The document as JSON text: the very bytes that were signed.
     payload: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    secret: Option<String>,
 }
 
 fn message(purpose: &str, payload: &str) -> String {
@@ -86,10 +96,11 @@ fn message(purpose: &str, payload: &str) -> String {
 
 impl Envelope {
     pub fn sign<D: Document>(document: &D, key: &SigningKey) -> Result<Self, Error> {
-        let payload = serde_json::to_string(document)?;
+        let (public, secret) = document.split_secret().unzip();
+        let payload = serde_json::to_string(public.as_ref().unwrap_or(document))?;
         let signature = key.sign(message(D::PURPOSE, &payload).as_bytes()).to_bytes();
         let envelope =
-            Self { format: FORMAT, purpose: D::PURPOSE.into(), key: key.into(), signature, payload };
+            Self { format: FORMAT, purpose: D::PURPOSE.into(), key: key.into(), signature, payload, secret };
         if envelope.to_bytes().len() > MAX_SIZE {
             return Err(Error::TooLarge);
         }
@@ -136,8 +147,20 @@ impl Envelope {
 
     /// The document, unchecked: for showing, never for obeying.
     pub fn claimed<D: Document>(&self) -> Result<D, Error> {
-        Ok(serde_json::from_str(&self.payload)?)
+        let mut document: D = serde_json::from_str(&self.payload)?;
+        self.secret.iter().for_each(|secret| document.join_secret(secret));
+        Ok(document)
     }
+}
+
+/// Puts zeros in place of the secret in a stored envelope, and says whether that changed it. The envelope
+/// keeps its length and its signature, even if only a part of the change reaches the disk.
+pub fn erase_secret(stored: &mut [u8]) -> bool {
+    let secret = Envelope::parse(stored).ok().and_then(|envelope| envelope.secret);
+    let Some(secret) = secret.filter(|secret| secret.bytes().any(|digit| digit != b'0')) else { return false };
+    let quoted = format!("\"{secret}\"");
+    let place = stored.windows(quoted.len()).rposition(|window| window == quoted.as_bytes());
+    place.map(|start| stored[start + 1..][..secret.len()].fill(b'0')).is_some()
 }
 
 #[cfg(test)]

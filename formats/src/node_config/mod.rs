@@ -140,6 +140,20 @@ pub struct SignedConfig {
 
 impl Document for SignedConfig {
     const PURPOSE: &'static str = "node-config";
+
+    fn split_secret(&self) -> Option<(Self, String)> {
+        let mut public = self.clone();
+        let ticket = &mut public.config.cluster.join.as_mut()?.ticket;
+        let (id, secret) = crate::cluster::split_ticket(ticket)?;
+        *ticket = format!("{id}.{}", hex::encode(secret.map(|_| 0)));
+        Some((public, hex::encode(secret)))
+    }
+
+    fn join_secret(&mut self, secret: &str) {
+        if let Some(join) = &mut self.config.cluster.join {
+            join.ticket = format!("{}.{secret}", join.ticket.split('.').next().unwrap_or_default());
+        }
+    }
 }
 
 /// Where a node got its config.
@@ -191,11 +205,37 @@ pub enum ConfigRequest {
     Try(Envelope),
     /// Saves the config on trial and keeps it. May be repeated. Replies with the [`ConfigStatus`].
     Confirm { serial: u64 },
+    /// The node has joined its cluster: erases the ticket on the ESP, and keeps later ones off it. May be
+    /// repeated. Replies with null.
+    EraseTicket,
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_config_stays_signed_while_its_ticket_is_erased() {
+        let (key, secret) = (ed25519_dalek::SigningKey::from_bytes(&[7; 32]), "b1".repeat(16));
+        let text = format!(
+            "[cluster.join]\naddresses = ['10.0.0.1']\nca = '{}'\nticket = 'aaaaaaaa.{secret}'",
+            "1".repeat(64)
+        );
+        let signed = SignedConfig { image: "demo".into(), serial: 1, config: toml::from_str(&text).unwrap() };
+        let whole = Envelope::sign(&signed, &key).unwrap().to_bytes();
+        let open = |bytes: &[u8]| Envelope::parse(bytes).unwrap().open::<SignedConfig>(&[(&key).into()]);
+        assert_eq!(open(&whole).unwrap(), signed);
+
+        let mut erased = whole.clone();
+        assert!(crate::signed::erase_secret(&mut erased));
+        assert!(!crate::signed::erase_secret(&mut erased));
+        assert!(!String::from_utf8_lossy(&erased).contains(&secret));
+        let ticket = open(&erased).unwrap().config.cluster.join.unwrap().ticket;
+        assert_eq!(ticket, format!("aaaaaaaa.{}", "0".repeat(32)));
+        for cut in whole.len() - 40..whole.len() {
+            assert_eq!(open(&[&erased[..cut], &whole[cut..]].concat()).unwrap().serial, 1);
+        }
+    }
 
     fn fault(text: &str) -> Option<String> {
         toml::from_str::<NodeConfig>(text).unwrap().check(&["db", "web"]).err().map(|error| error.key)

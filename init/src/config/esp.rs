@@ -5,7 +5,7 @@
 //! made, and is on the disk before the folder points into it.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -43,8 +43,7 @@ pub fn save(partition: &Path, copy: usize, config: &[u8]) -> Result<()> {
     ensure!(config.len() <= COPY_SIZE, "it is larger than {COPY_SIZE} bytes");
     let mut padded = config.to_vec();
     padded.resize(COPY_SIZE, b' ');
-    let alone = OFlags::EXCL.bits().cast_signed();
-    let device = File::options().read(true).write(true).custom_flags(alone).open(partition)?;
+    let device = open_alone(partition)?;
     let volume = FileSystem::new(&device, FsOptions::new())?;
     let mut file = volume.root_dir().create_file(COPIES[copy])?;
     let size = file.seek(SeekFrom::End(0))?;
@@ -62,6 +61,35 @@ pub fn save(partition: &Path, copy: usize, config: &[u8]) -> Result<()> {
     volume.unmount()?;
     device.sync_data()?;
     Ok(written?)
+}
+
+/// Overwrites the ticket in every config that has one, in place, and says whether any had.
+pub fn erase_tickets(partition: &Path) -> Result<bool> {
+    let device = open_alone(partition)?;
+    let volume = FileSystem::new(&device, FsOptions::new())?;
+    let mut erased = false;
+    for path in [ESP_NODE_CONFIG, COPIES[0], COPIES[1]] {
+        let mut file = match volume.root_dir().open_file(path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+            file => file?,
+        };
+        let mut bytes = Vec::new();
+        (&mut file).take(signed::MAX_SIZE as u64).read_to_end(&mut bytes)?;
+        if signed::erase_secret(&mut bytes) {
+            file.rewind()?;
+            file.write_all(&bytes)?;
+            file.flush()?;
+            erased = true;
+        }
+    }
+    volume.unmount()?;
+    device.sync_data()?;
+    Ok(erased)
+}
+
+fn open_alone(partition: &Path) -> std::io::Result<File> {
+    let alone = OFlags::EXCL.bits().cast_signed();
+    File::options().read(true).write(true).custom_flags(alone).open(partition)
 }
 
 #[cfg(test)]
@@ -108,7 +136,7 @@ mod tests {
             new_esp(esp.as_file_mut(), 0, sector_size);
             let used_part = || {
                 let mut bytes = vec![0; 2 << 20];
-                io::Read::read_exact(&mut File::open(esp.path()).unwrap(), &mut bytes).unwrap();
+                File::open(esp.path()).unwrap().read_exact(&mut bytes).unwrap();
                 bytes
             };
             save(esp.path(), 0, b"a long first config").unwrap();

@@ -24,7 +24,7 @@ use ashlar_formats::disk::{ESP_NUMBER, partition_device};
 use ashlar_formats::node_config::{
     ConfigRequest, ConfigSource, Machine, NodeConfig, SignedConfig, TRIAL, services_of,
 };
-use ashlar_formats::signed::Envelope;
+use ashlar_formats::signed::{self, Envelope};
 use ashlar_formats::storage::VolumeState;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
@@ -42,7 +42,7 @@ const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 static LEDGER: LazyLock<watch::Sender<Ledger>> = LazyLock::new(watch::Sender::default);
 /// Held while the ledger changes, so that a trial cannot end while it is being saved.
-static COPIES: tokio::sync::Mutex<Copies> = tokio::sync::Mutex::const_new(Copies { esp: None, state: None });
+static COPIES: tokio::sync::Mutex<Copies> = tokio::sync::Mutex::const_new(Copies { esp: None, state: None, has_joined: false });
 static SYSCTLS: Mutex<Sysctls> = Mutex::new(Sysctls::new());
 /// By what they are about.
 static WARNINGS: Mutex<BTreeMap<&str, Vec<String>>> = Mutex::new(BTreeMap::new());
@@ -52,6 +52,8 @@ struct Copies {
     /// Of each of the two. None if there is no ESP that is safe to write to.
     esp: Option<[Option<u64>; 2]>,
     state: Option<u64>,
+    /// Then no ticket is saved on the ESP, which is not encrypted.
+    has_joined: bool,
 }
 
 /// The signed config that the node keeps, if it has any but the image's own. Never one on trial.
@@ -110,6 +112,16 @@ pub async fn handle(node: &Arc<Node>, request: ConfigRequest) -> Result<serde_js
                 publish(node);
             }
             Ok(serde_json::to_value(&node.status.borrow().config)?)
+        }
+        ConfigRequest::EraseTicket => {
+            copies.has_joined = true;
+            if let Origin::Disk { disk, .. } = &node.origin {
+                let partition = partition_device(disk, ESP_NUMBER);
+                if duty::blocking("erasing it", DISK_TIME, move || esp::erase_tickets(&partition)).await? {
+                    log::info!("erased the used ticket on the ESP");
+                }
+            }
+            Ok(serde_json::Value::Null)
         }
     }
 }
@@ -320,7 +332,10 @@ impl Copies {
         }
         let Some(serials) = &mut self.esp else { bail!("it could not be read at boot") };
         let older = usize::from(serials[1] < serials[0]);
-        let (partition, bytes) = (partition_device(disk, ESP_NUMBER), config.envelope.to_bytes());
+        let (partition, mut bytes) = (partition_device(disk, ESP_NUMBER), config.envelope.to_bytes());
+        if self.has_joined {
+            signed::erase_secret(&mut bytes);
+        }
         duty::blocking("saving it", DISK_TIME, move || esp::save(&partition, older, &bytes)).await?;
         serials[older] = Some(config.serial);
         Ok(())

@@ -10,7 +10,7 @@ use ashlar_api::v1::member_server::Member;
 use ashlar_api::v1::{self, Directory, MemberInfo, Nothing, Report};
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
 use ashlar_formats::control::{Power, Request};
-use ashlar_formats::node_config::NodeConfig;
+use ashlar_formats::node_config::{ConfigRequest, NodeConfig};
 use ashlar_formats::status::Status;
 use ashlar_formats::storage::StorageRequest;
 use tokio::task::spawn_blocking;
@@ -63,6 +63,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
             node.agent.send_replace(Some(agent.clone()));
             parts::keep("names", (node.clone(), agent.clone()), publish_names);
             parts::keep("clean-up", (node.clone(), agent.clone()), clean_up);
+            parts::keep("ticket", (node.clone(), agent.clone()), erase_ticket);
             agent
         }
     };
@@ -92,6 +93,13 @@ async fn publish_names((node, agent): (Arc<Node>, Arc<Agent>)) -> Result<()> {
             changed = reports.changed() => changed?,
         }
     }
+}
+
+/// A member gets back in by its key, so its ticket is of use only to someone who steals the disk.
+async fn erase_ticket((node, agent): (Arc<Node>, Arc<Agent>)) -> Result<()> {
+    agent.membership().await;
+    agent.config.subscribe().wait_for(|config| config.cluster.join.is_some()).await?;
+    Ok(node.init.call::<()>(Request::Config(ConfigRequest::EraseTicket), DISK_LIMIT * 2).await?)
 }
 
 /// Destroys what the cluster says is no longer the node's. It acts only on a curator's word in this run.

@@ -6,13 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use ashlar_api::authority::{Authority, curator_at};
 use ashlar_api::identity::{Identity, generate_key};
 use ashlar_api::tonic::Code;
 use ashlar_api::v1::membership_client::MembershipClient;
 use ashlar_api::v1::{Admission, Application, Assignment, Charter, Entry, NodeState, Seat};
-use ashlar_formats::cluster::{Bootstrap, CONSENSUS_MEMBER, CURATOR_PORT, Join, KUBERNETES_CONTROLLER};
+use ashlar_formats::cluster::{Bootstrap, CONSENSUS_MEMBER, CURATOR_PORT, Join, KUBERNETES_CONTROLLER, split_ticket};
 use ashlar_formats::signed::PublicKey;
 use tokio::net::lookup_host;
 use tokio::time::timeout;
@@ -88,6 +88,10 @@ async fn found(agent: &Agent, bootstrap: &Bootstrap, mut roles: Vec<String>) -> 
 
 /// The ticket goes only to a curator that has proved to be of the cluster that the config names.
 async fn apply(agent: &Agent, join: &Join) -> Result<Admission> {
+    ensure!(
+        split_ticket(&join.ticket).is_some_and(|(_, secret)| secret != [0; 16]),
+        "this machine's ticket was erased when it joined before; apply a config from `ashlar cluster ticket`"
+    );
     let identity = Identity::node(&agent.key, false)?;
     let mut failure = anyhow!("none of its addresses is known");
     for host in &join.addresses {

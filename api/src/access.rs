@@ -131,7 +131,9 @@ pub(crate) fn needed(path: &str) -> Access {
         Some(("Node", method)) if READING_METHODS.contains(&method) => Access::ReadOnly,
         Some(("Node", "GetRecoveryKey" | "Reseal")) => Access::Owner,
         Some(("Member", "GetMembership")) => Access::ReadOnly,
-        Some(("Cluster", "ListNodes" | "ListTickets" | "GetSettings" | "ListEvents")) => Access::ReadOnly,
+        Some(("Cluster", "ListNodes" | "ListTickets" | "GetSettings" | "ListEvents" | "ListBundles")) => {
+            Access::ReadOnly
+        }
         Some(("Membership", "Register" | "GetCertificate")) => Access::Applicant,
         Some(("Membership", _)) => Access::Member,
         Some(("Peer", _)) => Access::Curator,

@@ -11,7 +11,7 @@ use ashlar_formats::signed::PublicKey;
 use ed25519_dalek::SigningKey;
 use rcgen::{
     BasicConstraints, CertificateParams, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose,
-    PKCS_ED25519, PublicKeyData, SanType, SignatureAlgorithm,
+    PKCS_ED25519, PublicKeyData, SignatureAlgorithm,
 };
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use tonic::transport::Channel;
@@ -19,6 +19,9 @@ use tonic::transport::Channel;
 use crate::access::Access;
 use crate::client;
 use crate::identity::{Certificate, Error, Identity, NEVER, key_pair, params};
+
+/// The user who may do anything in etcd, and the only one who may be its peer.
+pub const ETCD_ROOT: &str = "root";
 
 #[derive(Clone)]
 pub struct Authority(SigningKey);
@@ -59,10 +62,20 @@ impl Authority {
     }
 
     fn sign(&self, key: PublicKey, id: &str, unit: &str, expires: u64) -> Result<rcgen::Certificate, Error> {
-        let mut subject = params(id, unit, expires)?;
-        subject.subject_alt_names = vec![SanType::DnsName(id.try_into()?)];
-        subject.extended_key_usages =
-            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        self.sign_for(key, params(id, unit, expires)?, &[id])
+    }
+
+    /// With no `hosts`, it is only for a client.
+    fn sign_for(
+        &self,
+        key: PublicKey,
+        mut subject: CertificateParams,
+        hosts: &[&str],
+    ) -> Result<rcgen::Certificate, Error> {
+        let hosts: Vec<_> = hosts.iter().map(ToString::to_string).collect();
+        subject.extended_key_usages.extend(hosts.first().map(|_| ExtendedKeyUsagePurpose::ServerAuth));
+        subject.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        subject.subject_alt_names = CertificateParams::new(hosts)?.subject_alt_names;
         Ok(subject.signed_by(&Subject(key), &Issuer::new(self.own_params()?, key_pair(&self.0)?))?)
     }
 
@@ -78,9 +91,18 @@ impl Authority {
 
     /// For the etcd of the node `id`, as a server and as a peer.
     pub fn etcd(&self, key: &SigningKey, id: &str) -> Result<Files, Error> {
+        self.files(key, ETCD_ROOT, &[id, "127.0.0.1"])
+    }
+
+    /// For a client of etcd, which takes it for this user.
+    pub fn etcd_user(&self, key: &SigningKey, user: &str) -> Result<Files, Error> {
+        self.files(key, user, &[])
+    }
+
+    fn files(&self, key: &SigningKey, user: &str, hosts: &[&str]) -> Result<Files, Error> {
         Ok(Files {
             authority: self.own_params()?.self_signed(&key_pair(&self.0)?)?.pem(),
-            certificate: self.sign(key.into(), id, "etcd", NEVER)?.pem(),
+            certificate: self.sign_for(key.into(), params(user, "etcd", NEVER)?, hosts)?.pem(),
             key: key_pair(key)?.serialize_pem(),
         })
     }

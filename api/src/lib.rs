@@ -10,6 +10,7 @@ pub mod client;
 mod convert;
 mod fingerprint;
 pub mod identity;
+pub mod kubernetes;
 pub mod server;
 mod tls;
 

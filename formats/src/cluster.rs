@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::kubernetes;
 use crate::network::is_hostname;
 use crate::node_config::Error;
 use crate::signed::PublicKey;
@@ -59,11 +60,26 @@ pub struct Bootstrap {
     pub election_timeout: Span,
     /// The most that etcd's file may hold.
     pub quota: ByteSize,
+    /// Kubernetes's first settings, as for `ashlar cluster config set` but without "kubernetes." before each key.
+    pub kubernetes: BTreeMap<String, String>,
+}
+
+impl Bootstrap {
+    pub fn kubernetes_settings(&self) -> Result<kubernetes::Settings, String> {
+        let values =
+            self.kubernetes.iter().map(|(key, value)| ([kubernetes::PREFIX, key].concat(), value.clone()));
+        match kubernetes::Settings::default().changed(&values.collect())? {
+            settings if settings.credentials.is_empty() => Ok(settings),
+            _ => {
+                Err("a node config is not kept secret; give passwords to `ashlar cluster config set`".into())
+            }
+        }
+    }
 }
 
 impl Default for Bootstrap {
     fn default() -> Self {
-        Self { election_timeout: Span::seconds(2), quota: ByteSize(2 * GIB) }
+        Self { election_timeout: Span::seconds(2), quota: ByteSize(2 * GIB), kubernetes: BTreeMap::new() }
     }
 }
 
@@ -109,7 +125,13 @@ impl ClusterConfig {
             "roles",
             problem,
         )?;
-        if let Some(Bootstrap { election_timeout, quota }) = &self.bootstrap {
+        let is_of_kubernetes = |role: &String| [KUBERNETES_CONTROLLER, kubernetes::WORKER].contains(&&**role);
+        let problem = "Kubernetes runs only in a cluster; add [cluster.bootstrap] to found one";
+        require(enters || !roles.iter().any(is_of_kubernetes), "roles", problem)?;
+        if let Some(bootstrap @ Bootstrap { election_timeout, quota, .. }) = &self.bootstrap {
+            bootstrap
+                .kubernetes_settings()
+                .map_err(|problem| Error::new("cluster.bootstrap.kubernetes", problem))?;
             let in_range = (500..=30_000).contains(&election_timeout.0.as_millis());
             require(in_range, "cluster.bootstrap.election_timeout", "give from \"500ms\" to \"30s\"")?;
             require(
@@ -235,8 +257,9 @@ impl Settings {
         }
         let known = self.values().into_keys().collect::<Vec<_>>().join(", ");
         let found = self.spans().into_iter().find(|(name, ..)| *name == key);
-        let (_, span, least) =
-            found.ok_or_else(|| format!("there is no setting {key:?}; there are {known}"))?;
+        let (_, span, least) = found.ok_or_else(|| {
+            format!("there is no setting {key:?}; there are {known}, and those that begin with kubernetes.")
+        })?;
         let new: Span = value.parse().map_err(|error| format!("{key}: {error}"))?;
         if new.0.as_millis() < least {
             return Err(format!("{key}: give at least {least}ms"));

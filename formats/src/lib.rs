@@ -11,6 +11,7 @@ pub mod fat;
 pub mod image;
 pub mod install;
 pub mod job;
+pub mod kubernetes;
 pub mod modules;
 pub mod netboot;
 pub mod network;

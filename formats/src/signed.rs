@@ -157,7 +157,9 @@ impl Envelope {
 /// keeps its length and its signature, even if only a part of the change reaches the disk.
 pub fn erase_secret(stored: &mut [u8]) -> bool {
     let secret = Envelope::parse(stored).ok().and_then(|envelope| envelope.secret);
-    let Some(secret) = secret.filter(|secret| secret.bytes().any(|digit| digit != b'0')) else { return false };
+    let Some(secret) = secret.filter(|secret| secret.bytes().any(|digit| digit != b'0')) else {
+        return false;
+    };
     let quoted = format!("\"{secret}\"");
     let place = stored.windows(quoted.len()).rposition(|window| window == quoted.as_bytes());
     place.map(|start| stored[start + 1..][..secret.len()].fill(b'0')).is_some()

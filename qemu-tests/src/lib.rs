@@ -13,6 +13,7 @@
 //!
 //! Guests reach no network: only forwarded loopback ports lead in.
 
+mod desk;
 mod guest;
 mod image;
 mod vm;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
+pub use self::desk::{Desk, VMS};
 pub use ashlar::vm::{Boot, Forward, Network};
 pub use guest::Guest;
 pub use image::Image;

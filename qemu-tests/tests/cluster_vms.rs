@@ -1,11 +1,8 @@
 //! A cluster of encrypted VMs with real etcd. The logic's many cases run on the host, in cli/tests/cluster.rs.
 
-use std::process::Command;
-
 use ashlar::vm::{Instance, console};
-use ashlar_qemu_tests::{Image, eventually, succeed};
+use ashlar_qemu_tests::{Desk, Image, VMS, eventually};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 const MANIFEST: &str = r#"
 include = ["jobs", "cluster"]
@@ -15,80 +12,25 @@ node.cluster.bootstrap.election_timeout = "5s"
 roles.web.services.greeter.command = ["/usr/bin/sh", "-c", "until ping -c1 test-1; do sleep 1; done; exec sleep 9999"]
 roles.web.services.greeter.capabilities = ["net_raw"]
 "#;
-const VMS: [&str; 3] = ["test-1", "test-2", "test-3"];
 const SMALL: &str = "--cpus 1 --memory 512";
 
-struct Desk {
-    image: Image,
-    home: TempDir,
-}
-
-impl Desk {
-    fn new() -> Self {
-        Self { image: Image::with("cluster", MANIFEST), home: TempDir::new().unwrap() }
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = self.image.ashlar(self.home.path());
-        command.current_dir(self.home.path()).args(line.split_whitespace());
-        command
-    }
-
-    fn ok(&self, line: &str) -> String {
-        succeed(&mut self.command(line))
-    }
-
-    fn until_ok(&self, line: &str) {
-        eventually(line, || self.command(line).output().unwrap().status.success().then_some(()));
-    }
-
-    /// Null if there is no answer.
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_slice(&self.command(&format!("{line} --json")).output().unwrap().stdout)
-            .unwrap_or_default()
-    }
-
-    fn until(&self, vm: &str, what: &str, holds: impl Fn(&Value) -> bool) {
-        eventually(&format!("{vm}: {what}"), || {
-            holds(&self.json(&format!("cluster describe {vm}"))).then_some(())
+fn until_all_vote(desk: &Desk, vms: &[&str]) {
+    for vm in vms {
+        desk.until(vm, "a healthy voter", |node| {
+            node["ready"] == true && ["voter", "leader"].map(Value::from).contains(&node["consensus"])
         });
     }
-
-    fn until_all_vote(&self, vms: &[&str]) {
-        for vm in vms {
-            self.until(vm, "a healthy voter", |node| {
-                node["ready"] == true && ["voter", "leader"].map(Value::from).contains(&node["consensus"])
-            });
-        }
-    }
-
-    fn leader(&self) -> &'static str {
-        eventually("a leader", || {
-            VMS.into_iter().find(|vm| self.json(&format!("cluster describe {vm}"))["consensus"] == "leader")
-        })
-    }
-
-    fn folder(&self, vm: &str) -> std::path::PathBuf {
-        self.home.path().join("state/ashlar/vms").join(vm)
-    }
-
-    fn start_together(&self, lines: &[String]) {
-        std::thread::scope(|scope| lines.iter().for_each(|line| drop(scope.spawn(|| self.ok(line)))));
-    }
 }
 
-impl Drop for Desk {
-    fn drop(&mut self) {
-        for vm in VMS.iter().filter(|_| std::thread::panicking()) {
-            eprintln!("--- {vm} ---\n{}", console::last_lines(&self.folder(vm), 30));
-        }
-        let _ = self.command("cluster down").output();
-    }
+fn leader(desk: &Desk) -> &'static str {
+    eventually("a leader", || {
+        VMS.into_iter().find(|vm| desk.json(&format!("cluster describe {vm}"))["consensus"] == "leader")
+    })
 }
 
 #[test]
 fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
-    let desk = Desk::new();
+    let desk = Desk::new(Image::with("cluster", MANIFEST));
     desk.ok(&format!("cluster up --nodes 1 {SMALL}"));
     desk.ok("cluster config set heartbeat_interval=2s unhealthy_after=20s");
     desk.ok("cluster ticket --uses 2 --output join.toml");
@@ -121,7 +63,7 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     for vm in &VMS[1..] {
         desk.ok(&format!("cluster role add {vm} consensus-member"));
     }
-    desk.until_all_vote(&VMS);
+    until_all_vote(&desk, &VMS);
 
     let link = |up: bool| {
         Instance::at(&desk.folder("test-3")).monitor("set_link", json!({ "name": "net", "up": up })).unwrap()
@@ -132,14 +74,14 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     link(true);
     desk.until("test-3", "caught up", |node| node["running_roles"] == json!(["consensus-member", "web"]));
 
-    let leader = desk.leader();
-    desk.ok(&format!("vm kill {leader}"));
+    let first = leader(&desk);
+    desk.ok(&format!("vm kill {first}"));
     desk.until_ok("cluster label set test-1 after=leader");
-    assert_ne!(desk.leader(), leader);
+    assert_ne!(leader(&desk), first);
 
     VMS.iter().for_each(|vm| drop(desk.ok(&format!("vm kill {vm}"))));
     desk.start_together(&VMS.map(|vm| format!("vm start {vm}")));
-    desk.until_all_vote(&VMS);
+    until_all_vote(&desk, &VMS);
     assert_eq!(desk.json("cluster describe test-1")["labels"], json!({ "after": "leader" }));
 
     desk.until_ok("cluster decommission test-1 --yes");
@@ -154,7 +96,7 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
 
 #[test]
 fn long_cluster_up_makes_three_nodes_and_brings_them_back_at_new_addresses() {
-    let desk = Desk::new();
+    let desk = Desk::new(Image::with("cluster", MANIFEST));
     desk.ok(&format!("cluster up --nodes 3 {SMALL}"));
     let states = |key: &str| {
         desk.json("cluster nodes").as_array().unwrap().iter().map(|node| node[key].clone()).collect::<Value>()
@@ -164,7 +106,7 @@ fn long_cluster_up_makes_three_nodes_and_brings_them_back_at_new_addresses() {
         (json!(["up", "up", "up"]), json!([["consensus-member"], [], []]))
     );
     desk.ok("cluster role add test-2 consensus-member");
-    desk.until_all_vote(&VMS[..2]);
+    until_all_vote(&desk, &VMS[..2]);
 
     desk.ok("cluster down --keep");
     desk.ok("cluster up --subnet 10.0.9.0/24");

@@ -15,6 +15,7 @@ pub mod curator;
 mod host;
 mod init;
 mod jobs;
+pub mod kubernetes;
 mod metrics;
 mod node_key;
 mod parts;
@@ -53,8 +54,12 @@ struct Node {
 }
 
 impl Node {
+    fn has_layer(&self, name: &str) -> bool {
+        self.image.layers.iter().any(|layer| layer == name)
+    }
+
     fn can_cluster(&self) -> bool {
-        self.image.layers.iter().any(|layer| layer == ashlar_formats::cluster::LAYER)
+        self.has_layer(ashlar_formats::cluster::LAYER)
     }
 }
 
@@ -76,7 +81,7 @@ impl RoleManager {
             owes_answer: AtomicBool::new(false),
         });
         parts::keep("roles", node.clone(), roles::run);
-        if node.image.layers.iter().any(|layer| layer == "jobs") {
+        if node.has_layer("jobs") {
             parts::keep("jobs", node.image.clone(), jobs::run);
         }
         if node.can_cluster() {

@@ -6,7 +6,7 @@ use std::{env, fs, process};
 
 use anyhow::{Context, Result, bail};
 use ashlar_formats::image::{API_PORT, INFO_PATH};
-use ashlar_role_manager::{RoleManager, cluster, curator};
+use ashlar_role_manager::{RoleManager, cluster, curator, kubernetes};
 use tokio::signal::unix::{SignalKind, signal};
 
 struct Stderr;
@@ -43,6 +43,7 @@ async fn main() -> Result<()> {
             std::future::pending().await
         }
         Some((word, rest)) if word == "etcd" => match cluster::launch_etcd(rest)? {},
+        Some((word, rest)) if word == "kubernetes" => kubernetes::run(rest).await,
         Some(_) => bail!("only init starts this program"),
     }
 }

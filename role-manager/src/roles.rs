@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
 use ashlar_formats::control::Request;
+use ashlar_formats::kubernetes::LAYER;
 use ashlar_formats::node_config::{NodeConfig, services_of};
 use ashlar_formats::service::{RESERVED_NAMES, Role, Services};
 use ashlar_formats::status::Status;
@@ -20,6 +21,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use crate::Node;
 use crate::cluster::consensus;
 use crate::init::PROMPTLY;
+use crate::kubernetes::Installed;
 
 /// Declaring what is so already disturbs nothing, so it is simply repeated.
 const DRIFT_CHECK: Duration = Duration::from_secs(10);
@@ -34,25 +36,31 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     let mut checks = interval(DRIFT_CHECK);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut planned: Option<(_, (Vec<String>, Services))> = None;
+    let mut kubernetes = Installed::default();
     loop {
         let saved = memberships.borrow_and_update().clone();
         let mut defined = node.image.roles.clone();
-        let wanted =
-            match (saved.as_ref().and_then(|saved| saved.assignment.as_ref()), node.secret.borrow().as_ref())
-            {
-                (Some(assignment), Some(key)) => {
-                    let built_in =
-                        consensus::role(key, assignment, &node.image.trust.owner, node.api_address.ip())?;
-                    defined
-                        .entry(CONSENSUS_MEMBER.into())
-                        .or_default()
-                        .services
-                        .extend(built_in.unwrap_or_default().services);
-                    Some(consensus::roles_to_run(assignment))
-                }
-                // A founder has its roles in a moment, and must not be called ready without them.
-                _ => config.cluster.bootstrap.is_none().then(|| config.roles.clone()),
-            };
+        let secret = node.secret.borrow().clone();
+        let mut wanted = match (saved.as_ref().and_then(|saved| saved.assignment.as_ref()), &secret) {
+            (Some(assignment), Some(key)) => {
+                let built_in =
+                    consensus::role(key, assignment, &node.image.trust.owner, node.api_address.ip())?;
+                defined
+                    .entry(CONSENSUS_MEMBER.into())
+                    .or_default()
+                    .services
+                    .extend(built_in.unwrap_or_default().services);
+                Some(consensus::roles_to_run(assignment))
+            }
+            // A founder has its roles in a moment, and must not be called ready without them.
+            _ => config.cluster.bootstrap.is_none().then(|| config.roles.clone()),
+        };
+        if let (Some(wanted), Some(agent), Some(saved), Some(key)) = (&mut wanted, &agent, &saved, &secret)
+            && node.has_layer(LAYER)
+        {
+            let waiting = kubernetes.define(&node.host, (agent, saved, key), &mut defined).await?;
+            wanted.retain(|role| !waiting.contains(&&**role));
+        }
         if let Some(wanted) = wanted {
             // Planned only when something has changed, so that a role that is left out is said once.
             let from = (defined, wanted);
@@ -70,6 +78,8 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
             changed = memberships.changed() => changed?,
             _ = checks.tick() => if let Some((_, (roles, services))) = &planned && has_drifted(&node.init.status().await?, roles, services) {
                 log::warn!("init does not run what the roles ask for; declaring them again");
+            } else {
+                kubernetes.tidy().await;
             },
         }
     }

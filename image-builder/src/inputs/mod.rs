@@ -11,6 +11,7 @@ pub(crate) mod archive;
 pub(crate) mod cache;
 mod elf;
 mod fetch;
+mod images;
 mod kernel;
 pub(crate) mod lock;
 mod programs;
@@ -84,6 +85,9 @@ impl Inputs<'_> {
         root.put("/etc/os-release", Entry::bytes(os_release(&info).into_bytes(), 0o644), &fallback)?;
         root.put_own(INIT_PATH, Entry::bytes(guest.init, 0o755))?;
         root.put_own(ROLE_MANAGER_PATH, Entry::bytes(guest.role_manager, 0o755))?;
+        if plan.manifest.includes(ashlar_formats::kubernetes::LAYER) {
+            images::add(&mut root, plan, guest.role_manager)?;
+        }
         root.put_own(INFO_PATH, Entry::bytes(serde_json::to_vec(&info)?, 0o644))?;
         root.put_own(PACKAGES_PATH, Entry::bytes(serde_json::to_vec(&packages)?, 0o644))?;
 

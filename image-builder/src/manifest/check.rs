@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use ashlar_formats::cluster::CONSENSUS_MEMBER;
+use ashlar_formats::kubernetes;
 use ashlar_formats::node_config::NodeConfig;
 use ashlar_formats::service::{self, CAPABILITIES, ServiceSpec, capability_mask};
 use ashlar_formats::text::{NAME_RULE, is_name};
@@ -67,6 +69,9 @@ pub fn settings(manifest: &mut Manifest, source: &Source) -> Checked {
         require((16 * MIB..=TIB).contains(&size.0), &place, &format!("a slot cannot be {size}"), help)?;
         size.0 = size.0.next_multiple_of(MIB);
     }
+    let (message, help) = ("only Kubernetes can use container images", "add \"kubernetes\" to include");
+    let can_use = manifest.images.is_empty() || manifest.includes(kubernetes::LAYER);
+    require(can_use, &source.at("images").key(0), message, help)?;
     kernel(&mut manifest.kernel, &source.at("kernel"))
 }
 
@@ -260,6 +265,13 @@ pub fn roles(layers: &[(Layer, Source)]) -> Checked {
                 }
             })?;
             for (name, spec) in &role.services {
+                let is_built_in = roles.keys().any(|role| match role.as_str() {
+                    CONSENSUS_MEMBER => ["etcd", "curator"].contains(&&**name),
+                    kubernetes::WORKER => kubernetes::SERVICES.contains(&&**name),
+                    _ => false,
+                });
+                let message = format!("a built-in role has a service {name:?}");
+                require(!is_built_in, &place.key(name), &message, "choose another name")?;
                 let (first, first_place) = services.entry(name).or_insert((spec, place.key(name)));
                 if *first != spec {
                     let message = format!("the service {name:?} is defined differently at {first_place}");

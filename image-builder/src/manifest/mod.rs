@@ -16,6 +16,7 @@ use anyhow::{Result, ensure};
 use ashlar_formats::node_config::NodeConfig;
 use ashlar_formats::service::Role;
 use ashlar_formats::units::ByteSize;
+use ashlar_formats::{cluster, kubernetes};
 use schemars::JsonSchema;
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer};
@@ -27,10 +28,11 @@ use crate::contents::{Compression, SecureBoot};
 pub const FILE: &str = "ashlar.toml";
 
 const BASE: &str = "base";
-const LAYERS: [(&str, &str); 3] = [
+const LAYERS: [(&str, &str); 4] = [
     (BASE, include_str!("../../../rootfs/base.toml")),
     ("jobs", include_str!("../../../rootfs/jobs.toml")),
     ("cluster", include_str!("../../../rootfs/cluster.toml")),
+    (kubernetes::LAYER, include_str!("../../../rootfs/kubernetes.toml")),
 ];
 
 /// The names that `include` takes.
@@ -63,6 +65,9 @@ pub struct Manifest {
     pub files: Vec<Files>,
     #[serde(default)]
     pub links: Vec<Links>,
+    /// Container images that every Kubernetes worker has without pulling them.
+    #[serde(default)]
+    pub images: Vec<Image>,
     #[serde(default)]
     pub roles: BTreeMap<String, Role>,
     /// What a node does until it is given a config of its own.
@@ -174,6 +179,13 @@ pub struct Files {
     pub capabilities: Vec<String>,
 }
 
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Image {
+    /// An OCI archive, or one from `docker save`, relative to the manifest.
+    pub from: PathBuf,
+}
+
 /// Symbolic links to one target.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -227,6 +239,23 @@ pub struct Layer {
     pub roles: BTreeMap<String, Role>,
 }
 
+impl Manifest {
+    pub fn includes(&self, layer: &str) -> bool {
+        self.include.iter().any(|included| included == layer)
+    }
+}
+
+impl Layer {
+    /// Whether this brings every program of a layer's conda package, so that it need not be fetched.
+    fn replaces(&self, stock: &Package) -> bool {
+        let of_packages = self.packages.iter().flat_map(|package| package.take.iter().chain(&package.to));
+        let paths: Vec<_> = of_packages.chain(self.files.iter().map(|files| &files.to)).collect();
+        let is_brought =
+            |taken: &String| paths.iter().any(|it| Path::new(it).file_name() == Path::new(taken).file_name());
+        stock.conda.is_some() && stock.take.iter().all(is_brought)
+    }
+}
+
 /// A checked manifest, with its layers.
 #[derive(Debug)]
 pub struct Plan {
@@ -258,7 +287,11 @@ impl Plan {
 
     fn new(dir: &Path, mut manifest: Manifest, source: Source) -> Result<Self, Error> {
         check::settings(&mut manifest, &source)?;
-        let wanted = |name: &str| name == BASE || manifest.include.iter().any(|included| included == name);
+        let wanted = |name: &str| {
+            name == BASE
+                || manifest.includes(name)
+                || name == cluster::LAYER && manifest.includes(kubernetes::LAYER)
+        };
         let included: Vec<_> = LAYERS.into_iter().filter(|(name, _)| wanted(name)).collect();
         manifest.include = included.iter().map(|(name, _)| (*name).into()).collect();
 
@@ -270,6 +303,9 @@ impl Plan {
             links: std::mem::take(&mut manifest.links),
             roles: std::mem::take(&mut manifest.roles),
         };
+        for (layer, _) in &mut layers {
+            layer.packages.retain(|stock| !own.replaces(stock));
+        }
         layers.push((own, source.clone()));
         for (layer, source) in &mut layers {
             check::contents(layer, source)?;

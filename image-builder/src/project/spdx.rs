@@ -26,6 +26,7 @@ pub fn document(inputs: &Inputs<'_>, packages: &[Package]) -> Result<Vec<u8>> {
     {
         parts.push(local(from));
     }
+    parts.extend(manifest.images.iter().map(|image| local(&image.from)));
     parts.extend(manifest.kernel.image.as_deref().map(local));
 
     let relation = |from: &str, kind: &str, to: &str| json!({ "spdxElementId": from, "relationshipType": kind, "relatedSpdxElement": to });

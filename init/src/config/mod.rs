@@ -42,7 +42,8 @@ const SAVE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 static LEDGER: LazyLock<watch::Sender<Ledger>> = LazyLock::new(watch::Sender::default);
 /// Held while the ledger changes, so that a trial cannot end while it is being saved.
-static COPIES: tokio::sync::Mutex<Copies> = tokio::sync::Mutex::const_new(Copies { esp: None, state: None, has_joined: false });
+static COPIES: tokio::sync::Mutex<Copies> =
+    tokio::sync::Mutex::const_new(Copies { esp: None, state: None, has_joined: false });
 static SYSCTLS: Mutex<Sysctls> = Mutex::new(Sysctls::new());
 /// By what they are about.
 static WARNINGS: Mutex<BTreeMap<&str, Vec<String>>> = Mutex::new(BTreeMap::new());

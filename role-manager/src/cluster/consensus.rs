@@ -12,7 +12,7 @@ use std::process::Command;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use ashlar_api::authority::Authority;
+use ashlar_api::authority::{Authority, ETCD_ROOT};
 use ashlar_api::prost::Message;
 use ashlar_api::v1::{Assignment, Charter, NodeRecord, NodeState, Seat};
 use ashlar_formats::cluster::{CONSENSUS_MEMBER, CURATOR_PORT, node_id};
@@ -34,7 +34,7 @@ const DATA_PREFIX: &str = "member-";
 const PEM_FILES: [(&str, &str); 3] =
     [("ASHLAR_CA", "ca.pem"), ("ASHLAR_CERTIFICATE", "certificate.pem"), ("ASHLAR_KEY", "key.pem")];
 
-fn derived(key: &SigningKey, purpose: &str) -> SigningKey {
+pub fn derived(key: &SigningKey, purpose: &str) -> SigningKey {
     SigningKey::from_bytes(
         &Sha256::new()
             .chain_update("ashlar key for ")
@@ -120,6 +120,8 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
         format!("--quota-backend-bytes={}", charter.quota),
         // A peer is known by its certificate. Where it calls from is no longer what the others last heard.
         "--experimental-peer-skip-client-san-verification".into(),
+        // Kubernetes has a certificate from the same authority.
+        format!("--peer-cert-allowed-cn={ETCD_ROOT}"),
         "--enable-grpc-gateway=false".into(),
         "--snapshot-count=10000".into(),
         "--log-level=error".into(),
@@ -187,6 +189,7 @@ mod tests {
             etcd_authority_key: vec![3; 32],
             election_timeout_ms: 1000,
             quota: 1,
+            ..Charter::default()
         });
         for member_id in [0, 7] {
             let seat = Some(Seat { member_id, voter: member_id == 0, ..Seat::default() });

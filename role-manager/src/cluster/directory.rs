@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     fn entry(id: &str, address: &str) -> Entry {
-        Entry { id: id.into(), address: address.into(), hostname: String::new() }
+        Entry { id: id.into(), address: address.into(), ..Entry::default() }
     }
 
     fn with(curators: Vec<Entry>) -> SavedMembership {

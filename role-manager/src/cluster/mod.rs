@@ -13,7 +13,8 @@
 mod assignments;
 mod connection;
 pub(crate) mod consensus;
-mod directory;
+mod credentials;
+pub(crate) mod directory;
 pub(crate) mod node;
 mod registration;
 mod status;
@@ -99,6 +100,7 @@ impl Agent {
         parts::keep("cluster connection", self.clone(), connection::run);
         parts::keep("status reporting", self.clone(), status::run);
         parts::keep("assignments", self.clone(), assignments::run);
+        parts::keep("Kubernetes certificates", self.clone(), credentials::run);
     }
 
     /// Waits until the node is in a cluster.

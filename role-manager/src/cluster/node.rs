@@ -19,6 +19,7 @@ use tokio::time::timeout;
 use super::consensus::{ETCD, ETCD_FOLDER, delete_old_data};
 use super::{Agent, DISK_LIMIT, directory, set_log_level};
 use crate::init::PROMPTLY;
+use crate::kubernetes::network::tunnel_key;
 use crate::{Node, parts};
 
 const FILE: &str = "/var/lib/ashlar/cluster";
@@ -41,6 +42,9 @@ fn report(node: &Node, status: &Status, config: &NodeConfig) -> Report {
         problems: problems
             .map(|problem| problem[..problem.floor_char_boundary(PROBLEM_LENGTH)].into())
             .collect(),
+        tunnel_key: (node.secret.borrow().as_ref())
+            .map(|key| tunnel_key(key).verifying_key().to_montgomery().to_bytes().into())
+            .unwrap_or_default(),
     }
 }
 

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
+use ashlar_api::authority::ETCD_ROOT;
+use ashlar_api::etcd::auth_client::AuthClient;
 use ashlar_api::etcd::cluster_client::ClusterClient;
 use ashlar_api::etcd::kv_client::KvClient;
 use ashlar_api::etcd::maintenance_client::MaintenanceClient;
@@ -117,6 +119,39 @@ impl Etcd {
         let order = pb::WatchOrder { create: Some(watch_order::Create { key, end, start_revision }) };
         let mut client = WatchClient::new(self.channel.clone()).max_decoding_message_size(LARGEST_REPLY);
         within(self.patience, client.watch(stream::iter([order]).chain(stream::pending()))).await
+    }
+
+    /// Lets `user` touch only the keys below `prefix`. Access control is turned on last, so it is done once
+    /// that is on.
+    pub async fn confine(&self, user: &str, prefix: &str) -> Result<(), Status> {
+        let mut auth = AuthClient::new(self.channel.clone());
+        if within(self.patience, auth.auth_status(Blank {})).await?.enabled {
+            return Ok(());
+        }
+        let once = |result: Result<pb::Answer, Status>| match result {
+            Err(status) if !status.message().contains("already exists") => Err(status),
+            _ => Ok(()),
+        };
+        for name in [ETCD_ROOT, user] {
+            let options = Some(pb::new_user::Options { no_password: true });
+            once(within(self.patience, auth.user_add(pb::NewUser { name: name.into(), options })).await)?;
+            once(within(self.patience, auth.role_add(pb::NewRole { name: name.into() })).await)?;
+            within(
+                self.patience,
+                auth.user_grant_role(pb::UserRole { user: name.into(), role: name.into() }),
+            )
+            .await?;
+        }
+        // An API server watches the second even when it does not compact.
+        for pb::Span { key, end } in
+            [below(&format!("{prefix}/")), pb::Span { key: "compact_rev_key".into(), end: Vec::new() }]
+        {
+            let permission =
+                Some(pb::grant::Permission { access: pb::grant::Access::ReadWrite.into(), key, end });
+            within(self.patience, auth.role_grant_permission(pb::Grant { role: user.into(), permission }))
+                .await?;
+        }
+        within(self.patience, auth.auth_enable(Blank {})).await.map(drop)
     }
 
     pub async fn members(&self) -> Result<Vec<Member>, Status> {

@@ -10,6 +10,7 @@
 
 mod enrolment;
 pub(crate) mod etcd;
+pub(crate) mod kubernetes;
 mod peers;
 mod records;
 mod rules;
@@ -23,7 +24,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
-use ashlar_api::authority::Authority;
+use ashlar_api::authority::{Authority, ETCD_ROOT};
 use ashlar_api::identity::Identity;
 use ashlar_api::prost::Message;
 use ashlar_api::server;
@@ -94,6 +95,8 @@ pub fn start() -> Result<()> {
     parts::keep("API", curator.clone(), serve);
     parts::keep("records", curator.clone(), follow_etcd);
     parts::keep("seating", curator.clone(), steward::seat_members);
+    parts::keep("subnets and drains", curator.clone(), kubernetes::settle_records);
+    parts::keep("Kubernetes", curator.clone(), kubernetes::keep_objects);
     parts::keep("upkeep", curator, steward::keep_etcd_small);
     Ok(())
 }
@@ -116,14 +119,18 @@ async fn serve(curator: Arc<Curator>) -> Result<()> {
 async fn follow_etcd(curator: Arc<Curator>) -> Result<()> {
     let Curator { id, charter, orders, store, .. } = &*curator;
     let identity = Authority::from_secret(&charter.etcd_authority_key)?
-        .curator(&SigningKey::from_bytes(&orders.key), id)?;
+        .curator(&SigningKey::from_bytes(&orders.key), ETCD_ROOT)?;
     let patience = 3 * Duration::from_millis(charter.election_timeout_ms) + Duration::from_secs(3);
     let founder = orders.founder.as_deref().map(NodeRecord::decode).transpose()?;
     let mut said = String::new();
     loop {
         let seed = founder.clone().map(|founder| {
             let founder = Edit::Node(NodeRecord { registered: now(), ..founder }.into());
-            let edits = vec![founder, Edit::Settings(Settings::default()), Edit::Charter(charter.clone())];
+            let first = Edit::Kubernetes(
+                ashlar_formats::kubernetes::Settings::stored(&charter.first_settings).into(),
+            );
+            let edits =
+                vec![founder, Edit::Settings(Settings::default()), first, Edit::Charter(charter.clone())];
             (&**id, Change { edits, event: Some("founded the cluster".into()) })
         });
         let follow = async {

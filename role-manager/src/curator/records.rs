@@ -5,10 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, ensure};
 use ashlar_api::prost::Message;
-use ashlar_api::v1::{self, Directory, Entry, Head, NodeRecord, NodeState, Ticket};
-use ashlar_formats::cluster::{Settings, begins_id};
+use ashlar_api::v1::{self, Bundle, BundleStatus, Directory, Entry, Head, NodeRecord, NodeState, Ticket};
+use ashlar_formats::cluster::{KUBERNETES_CONTROLLER, Settings, begins_id};
+use ashlar_formats::kubernetes;
 use ashlar_formats::network::is_hostname;
 use sha2::{Digest, Sha256};
+
+use super::rules::{has_role, is_voter};
 
 pub const FORMAT: u32 = 1;
 /// Every record is below this, and is held in memory. Events, which are not, are beside it.
@@ -21,6 +24,9 @@ pub struct Records {
     pub revision: i64,
     pub events: u64,
     pub settings: Settings,
+    pub kubernetes: Arc<kubernetes::Settings>,
+    pub bundles: BTreeMap<String, Arc<Bundle>>,
+    pub bundle_statuses: BTreeMap<String, Arc<BundleStatus>>,
     pub nodes: BTreeMap<String, Arc<NodeRecord>>,
     pub tickets: BTreeMap<String, Ticket>,
     /// Ids that may never register again.
@@ -36,6 +42,10 @@ pub enum Edit {
     Ticket(Ticket),
     DropTicket(String),
     Settings(Settings),
+    Kubernetes(Box<kubernetes::Settings>),
+    Bundle(Bundle),
+    BundleStatus(BundleStatus),
+    DropBundle(String),
     /// Kept so that a copy of etcd is a whole copy of the cluster.
     Charter(v1::Charter),
 }
@@ -72,6 +82,18 @@ impl Edit {
                 "settings",
                 Some(v1::Settings { values: settings.values() }.encode_to_vec()),
             )],
+            Self::Kubernetes(settings) => {
+                vec![at(
+                    "cluster",
+                    "kubernetes",
+                    Some(v1::Settings { values: settings.given(true) }.encode_to_vec()),
+                )]
+            }
+            Self::Bundle(bundle) => vec![at("bundles", &bundle.name, Some(bundle.encode_to_vec()))],
+            Self::BundleStatus(status) => {
+                vec![at("bundle-statuses", &status.name, Some(status.encode_to_vec()))]
+            }
+            Self::DropBundle(name) => vec![at("bundles", name, None), at("bundle-statuses", name, None)],
             Self::Charter(charter) => vec![at("cluster", "charter", Some(charter.encode_to_vec()))],
         }
     }
@@ -106,6 +128,17 @@ impl Records {
             (("cluster", "settings"), Some(value)) => {
                 self.settings = Settings::stored(&v1::Settings::decode(value)?.values)
             }
+            (("cluster", "kubernetes"), Some(value)) => {
+                self.kubernetes = kubernetes::Settings::stored(&v1::Settings::decode(value)?.values).into()
+            }
+            (("bundles", name), Some(value)) => {
+                drop(self.bundles.insert(name.into(), Bundle::decode(value)?.into()))
+            }
+            (("bundles", name), None) => drop(self.bundles.remove(name)),
+            (("bundle-statuses", name), Some(value)) => {
+                drop(self.bundle_statuses.insert(name.into(), BundleStatus::decode(value)?.into()))
+            }
+            (("bundle-statuses", name), None) => drop(self.bundle_statuses.remove(name)),
             _ => {}
         }
         Ok(())
@@ -119,7 +152,7 @@ impl Records {
                 .map(|node| Entry {
                     id: node.id.clone(),
                     address: address_of(node).into(),
-                    hostname: String::new(),
+                    ..Entry::default()
                 })
                 .collect()
         })
@@ -135,7 +168,17 @@ impl Records {
             };
             let mut claims = BTreeMap::new();
             listed().for_each(|node| *claims.entry(hostname_of(node).to_ascii_lowercase()).or_insert(0) += 1);
+            // WireGuard keeps one peer for each key, so a copy of another's key must not take its place.
+            let mut tunnels = BTreeMap::new();
+            for node in listed().filter(|node| node.pod_subnet != 0) {
+                let claim = (node.registered, &node.id);
+                let first =
+                    tunnels.entry(node.report.as_ref().map(|report| &report.tunnel_key)).or_insert(claim);
+                *first = claim.min(*first);
+            }
             let entry = |node: &Arc<NodeRecord>| {
+                let tunnel_key = node.report.as_ref().map(|report| &report.tunnel_key);
+                let has_tunnel = tunnels.get(&tunnel_key).is_some_and(|(_, id)| **id == node.id);
                 let name = hostname_of(node).to_ascii_lowercase();
                 let is_own = claims[&name] == 1
                     && is_hostname(&name)
@@ -146,6 +189,9 @@ impl Records {
                     id: node.id.clone(),
                     address: address_of(node).into(),
                     hostname: if is_own { name } else { String::new() },
+                    controller: is_voter(node) && has_role(node, KUBERNETES_CONTROLLER),
+                    pod_subnet: node.pod_subnet,
+                    tunnel_key: tunnel_key.filter(|_| has_tunnel).cloned().unwrap_or_default(),
                 }
             };
             let mut directory = Directory { entries: listed().map(entry).collect(), digest: Vec::new() };

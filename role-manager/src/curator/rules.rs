@@ -7,10 +7,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ashlar_api::tonic::Status;
 use ashlar_api::v1::node_change::Change as Wish;
-use ashlar_api::v1::{NodeRecord, NodeState};
+use ashlar_api::v1::{Drain, NodeRecord, NodeState};
 use ashlar_formats::cluster::{CONSENSUS_MEMBER, KUBERNETES_CONTROLLER, MAX_LABELS, begins_id, check_label};
+use ashlar_formats::kubernetes::{PREFIX, WORKER};
 use ashlar_formats::signed::PublicKey;
 
+use super::kubernetes::rules::{self as kubernetes, check_room, is_worker};
 use super::records::{Change, Edit, Records, hostname_of};
 
 /// More voters only make etcd slower.
@@ -74,7 +76,7 @@ pub fn check_roles(records: &Records, node: &NodeRecord, added: &[String]) -> Ru
     if added.iter().any(|role| role == CONSENSUS_MEMBER) && others.count() >= MAX_MEMBERS {
         return refuse(format!("a cluster has at most {MAX_MEMBERS} consensus members; remove one first"));
     }
-    Ok(())
+    if added.is_empty() { Ok(()) } else { check_room(records, node) }
 }
 
 /// Whether the cluster can do without `id` as a voter. `alive` are the members that answer now.
@@ -96,6 +98,25 @@ fn check_quorum_without(records: &Records, id: &str, alive: &BTreeSet<String>) -
         ));
     }
     Ok(())
+}
+
+pub fn change_settings(records: &Records, values: &BTreeMap<String, String>) -> Ruling<Change> {
+    let (theirs, ours) =
+        values.clone().into_iter().partition(|(key, _)| key.to_ascii_lowercase().starts_with(PREFIX));
+    let (own, kubernetes) =
+        (records.settings.changed(&ours).or_else(refuse)?, kubernetes::change_settings(records, &theirs)?);
+    let (old, new) = (records.kubernetes.given(true), kubernetes.given(true));
+    let mut changed = own.values();
+    changed.retain(|key, value| records.settings.values()[key] != *value);
+    let shown = kubernetes.shown();
+    let differing = old.keys().chain(new.keys()).filter(|key| old.get(*key) != new.get(*key));
+    changed.extend(differing.map(|key| (key.clone(), shown.get(key).cloned().unwrap_or_default())));
+    if changed.is_empty() {
+        return Ok(Change::default());
+    }
+    let changed: Vec<_> = changed.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let edits = vec![Edit::Settings(own), Edit::Kubernetes(kubernetes.into())];
+    Ok(Change { edits, event: Some(format!("set {}", changed.join(", "))) })
 }
 
 pub fn change_node(records: &Records, name: &str, wish: &Wish, alive: &BTreeSet<String>) -> Ruling<Change> {
@@ -163,7 +184,17 @@ pub fn change_node(records: &Records, name: &str, wish: &Wish, alive: &BTreeSet<
             node.roles.clear();
             format!("deleted {id}")
         }
+        // One that is leaving is being drained already.
+        Wish::Drain(_) if !has_role(&node, WORKER) => return Ok(Change::default()),
+        Wish::Drain(wanted) => {
+            node.drain = wanted.then(|| node.drain.unwrap_or_default());
+            if *wanted { format!("began to drain {id}") } else { format!("let pods back on {id}") }
+        }
     };
+    if has_role(before, WORKER) != has_role(&node, WORKER) {
+        node.drain = (is_worker(before) && !has_role(&node, WORKER))
+            .then(|| Drain { leaving: true, ..Drain::default() });
+    }
     if is_voter(before) && has_role(before, CONSENSUS_MEMBER) && !has_role(&node, CONSENSUS_MEMBER) {
         check_quorum_without(records, id, alive)?;
     }

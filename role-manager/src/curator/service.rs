@@ -8,11 +8,14 @@ use ashlar_api::tonic::{self, Request, Response, Status};
 use ashlar_api::v1::node_change::Change as Wish;
 use ashlar_api::v1::{self, Assignment, NodeState, Nothing, cluster_server, membership_server, peer_server};
 use ashlar_formats::cluster::node_id;
+use ashlar_formats::kubernetes::WORKER;
 use ashlar_formats::signed::PublicKey;
+use ashlar_formats::units::Span;
 use futures_util::stream::{self, BoxStream, StreamExt};
 
+use super::kubernetes::rules::{is_worker, put_bundle};
 use super::records::{Change, Edit, Records};
-use super::rules::{self, Ruling, refuse};
+use super::rules::{self, Ruling};
 use super::store::closed;
 use super::{Curator, enrolment, now, steward};
 
@@ -41,14 +44,18 @@ impl Service {
 
     fn assignment(&self, records: &Records, key: &PublicKey) -> Ruling<Assignment> {
         let node = enrolment::approved(records, key)?;
+        let (mut roles, mut values) = (node.roles.clone(), records.settings.values());
+        roles.extend((is_worker(node) && !rules::has_role(node, WORKER)).then(|| WORKER.into()));
+        values.extend(records.kubernetes.given(is_worker(node)));
         Ok(Assignment {
-            roles: node.roles.clone(),
+            roles,
+            pod_subnet: node.pod_subnet,
             seat: node.seat.clone(),
             charter: node.seat.as_ref().map(|_| self.0.charter.clone()),
             curators: records.curators().into(),
-            settings: Some(v1::Settings { values: records.settings.values() }),
-            // Not before it has left etcd, which may still count on its vote.
-            wipe: node.state() == NodeState::Decommissioned && node.seat.is_none(),
+            settings: Some(v1::Settings { values }),
+            // Not before it has left etcd, which may still count on its vote, nor before its pods have moved.
+            wipe: node.state() == NodeState::Decommissioned && node.seat.is_none() && !is_worker(node),
         })
     }
 }
@@ -101,28 +108,48 @@ impl cluster_server::Cluster for Service {
     }
 
     async fn get_settings(&self, _: Request<Nothing>) -> Answer<v1::Settings> {
-        answer(v1::Settings { values: self.0.store.latest().await?.records.settings.values() })
+        let records = self.0.store.latest().await?.records;
+        let (mut values, given) = (records.settings.values(), records.kubernetes.given(true));
+        let can_work = |report: &v1::Report| report.available_roles.iter().any(|role| role == WORKER);
+        if !given.is_empty() || records.nodes.values().flat_map(|node| &node.report).any(can_work) {
+            values.extend(records.kubernetes.shown());
+        }
+        answer(v1::Settings { values })
     }
 
     async fn set_settings(&self, request: Request<v1::Settings>) -> Answer<v1::Outcome> {
-        let decide = |records: &Records| {
-            let (old, new) = (
-                records.settings.values(),
-                records.settings.changed(&request.get_ref().values).or_else(refuse)?,
-            );
-            let changed: Vec<_> = new
-                .values()
-                .iter()
-                .filter(|(key, value)| old[*key] != **value)
-                .map(|(key, value)| format!("{key}={value}"))
-                .collect();
-            Ok(if changed.is_empty() {
-                Change::default()
-            } else {
-                Change::of(Edit::Settings(new), format!("set {}", changed.join(", ")))
-            })
+        self.change(&request, |records| rules::change_settings(records, &request.get_ref().values)).await
+    }
+
+    async fn create_kubeconfig(&self, request: Request<v1::KubeconfigOrder>) -> Answer<v1::Kubeconfig> {
+        let (user, seconds) =
+            (format!("ashlar:{}", caller(&request)?.name), request.get_ref().valid_for_seconds);
+        let (authority, identity) = self.0.admit(&user, seconds)?;
+        // It cannot be taken back, so it is on record.
+        let event = format!("made a kubeconfig for {user} that lasts {}", Span::seconds(seconds));
+        self.change(&request, |records| Ok(Change::of(Edit::Settings(records.settings), event.clone())))
+            .await?;
+        answer(v1::Kubeconfig { authority, identity })
+    }
+
+    async fn put_bundle(&self, request: Request<v1::Bundle>) -> Answer<v1::Outcome> {
+        self.change(&request, |records| put_bundle(records, request.get_ref())).await
+    }
+
+    async fn list_bundles(&self, _: Request<Nothing>) -> Answer<v1::BundleList> {
+        let records = self.0.store.latest().await?.records;
+        let entry = |bundle: &Arc<v1::Bundle>| {
+            let status =
+                records.bundle_statuses.get(&bundle.name).filter(|status| status.digest == bundle.digest);
+            v1::BundleEntry {
+                name: bundle.name.clone(),
+                state: status.map_or(0, |status| status.state),
+                reason: status.map_or("no controller has applied it yet", |status| &status.reason).into(),
+                objects: bundle.objects.len() as u32,
+                report_only: bundle.report_only,
+            }
         };
-        self.change(&request, decide).await
+        answer(v1::BundleList { bundles: records.bundles.values().map(entry).collect() })
     }
 
     async fn list_events(&self, request: Request<v1::EventQuery>) -> Answer<v1::EventList> {
@@ -192,6 +219,7 @@ impl membership_server::Membership for Service {
                             .is_some_and(|(a, b)| Arc::ptr_eq(a, b));
                         same_node
                             && seen.settings == records.settings
+                            && Arc::ptr_eq(&seen.kubernetes, &records.kubernetes)
                             && seen.curators() == records.curators()
                     });
                     if !is_same {
@@ -212,6 +240,18 @@ impl membership_server::Membership for Service {
         let records = self.0.store.current()?.records;
         enrolment::approved(&records, &caller(&request)?.key)?;
         answer((**records.directory()).clone())
+    }
+
+    async fn get_kubernetes_credentials(
+        &self,
+        request: Request<Nothing>,
+    ) -> Answer<v1::KubernetesCredentials> {
+        let open = self.0.store.latest().await?;
+        answer(
+            self.0
+                .credentials_for(&open, enrolment::approved(&open.records, &caller(&request)?.key)?)
+                .await?,
+        )
     }
 }
 

@@ -16,11 +16,11 @@ use super::seating::{Situation, Step, is_settled, next_step};
 use super::store::Open;
 
 const PAUSE: Duration = Duration::from_millis(500);
-const WHO: &str = "the curator";
+pub const WHO: &str = "the curator";
 /// A smaller file is not worth the pause that defragmenting it costs.
 const WORTH_DEFRAGMENTING: i64 = 8 << 20;
 
-fn plain(status: Status) -> anyhow::Error {
+pub fn plain(status: Status) -> anyhow::Error {
     anyhow!("{}", status.message())
 }
 

@@ -73,7 +73,7 @@ pub fn forget(context: &Context) -> Result<()> {
 }
 
 /// How to reach a port of a node: through its VM if it is one of ours, or else at its address.
-fn route(id: &str, address: &str, port: u16) -> Result<SocketAddr> {
+pub fn route(id: &str, address: &str, port: u16) -> Result<SocketAddr> {
     match store::with_node(id)? {
         Some(vm) => vm.reach(port),
         None => {
@@ -257,7 +257,7 @@ pub async fn locate(context: &Context, reach: &Reach, addresses: &[String]) -> R
     let entries = nodes.iter().map(|(_, info)| Entry {
         id: info.id.clone(),
         address: info.address.clone(),
-        hostname: String::new(),
+        ..Entry::default()
     });
     let directory = Directory { entries: entries.collect(), digest: Vec::new() };
     for (member, _) in &mut nodes {

@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use ashlar_api::v1::{NodeEntry, NodeState, Ticket};
-use ashlar_formats::units::{ByteSize, Span};
+use ashlar_api::v1::{NodeEntry, NodeState, Report, Ticket};
+use ashlar_formats::kubernetes;
+use ashlar_formats::units::{ByteSize, GIB, Span};
 use ashlar_image_builder::manifest::Plan;
 use ipnet::Ipv4Net;
 use tokio::time::{Instant, sleep};
@@ -28,7 +29,7 @@ pub struct Up {
     /// Virtual CPUs of each [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
     cpus: Option<u32>,
-    /// Memory of each [default: 1GiB]
+    /// Memory of each [default: 1GiB, or 2GiB with Kubernetes]
     #[arg(long, value_name = "SIZE", value_parser = crate::commands::machines::memory)]
     memory: Option<ByteSize>,
     /// Let the nodes reach no network but each other
@@ -81,10 +82,12 @@ impl Up {
     ) -> Result<()> {
         let file = tempfile::Builder::new().suffix(".toml").tempfile()?;
         config.iter().try_for_each(|config| std::fs::write(&file, config))?;
+        let is_new_with_kubernetes =
+            config.is_some() && Plan::load(&context.dir)?.manifest.includes(kubernetes::LAYER);
         let node_config = config.map(|_| file.path().into());
         let hardware = Hardware {
             cpus: self.cpus,
-            memory: self.memory,
+            memory: self.memory.or(is_new_with_kubernetes.then_some(ByteSize(2 * GIB))),
             node_config,
             switch: Some(switch.name.clone()),
             ..Hardware::default()
@@ -155,7 +158,12 @@ impl Up {
         let deadline = Instant::now() + self.timeout.0;
         let is_up = |node: &NodeEntry, id: &str| {
             let is_ready = |record: &ashlar_api::v1::NodeRecord| {
-                record.state() == NodeState::Up && record.report.as_ref().is_some_and(|report| report.ready)
+                let runs_all = |report: &Report| {
+                    let mut possible =
+                        record.roles.iter().filter(|role| report.available_roles.contains(role));
+                    report.ready && possible.all(|role| report.roles.contains(role))
+                };
+                record.state() == NodeState::Up && record.report.as_ref().is_some_and(runs_all)
             };
             node.healthy && node.record.as_ref().is_some_and(|record| record.id == id && is_ready(record))
         };

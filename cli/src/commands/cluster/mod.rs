@@ -1,7 +1,9 @@
 //! `ashlar cluster`: operates a cluster through its curators.
 
 mod contact;
+mod documents;
 mod enrol;
+mod kubernetes;
 mod local;
 mod selector;
 mod show;
@@ -65,6 +67,12 @@ enum Action {
     /// Show or change the cluster's settings
     #[command(subcommand)]
     Config(Config),
+    /// Print a kubeconfig for an administrator of Kubernetes
+    Kubeconfig(kubernetes::Kubeconfig),
+    /// Store a bundle of Kubernetes objects, which the cluster then keeps in place
+    Apply(kubernetes::Apply),
+    /// List the bundles, and how each stands
+    Bundles,
     /// Drop a node's roles, and have it destroy its state and power off
     Decommission {
         node: String,
@@ -124,7 +132,7 @@ enum Label {
 enum Config {
     /// Print all settings, or one value
     Get { key: Option<String> },
-    /// Change settings, all or none
+    /// Change settings, all or none. The value - is read from standard input, which suits passwords
     Set {
         #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
         values: Vec<(String, String)>,
@@ -161,6 +169,9 @@ async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
         Action::Locate { addresses } => {
             return terminal::done(context, &contact::locate(context, &reach, &addresses).await?);
         }
+        Action::Kubeconfig(kubeconfig) => return kubeconfig.run(context, open().await?).await,
+        Action::Apply(apply) => return apply.run(context, &reach).await,
+        Action::Bundles => return kubernetes::bundles(context, open().await?).await,
         Action::Config(config) => return configure(context, open().await?, config).await,
         Action::Role(Role::Add { node, names }) => (node, Wish::AddRoles(Names { names })),
         Action::Role(Role::Remove { node, names }) => (node, Wish::RemoveRoles(Names { names })),
@@ -176,7 +187,11 @@ async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
 async fn configure(context: &Context, mut cluster: Cluster, config: Config) -> Result<()> {
     let key = match config {
         Config::Get { key } => key,
-        Config::Set { values } => {
+        Config::Set { mut values } => {
+            for (key, value) in values.iter_mut().filter(|(_, value)| value == "-") {
+                let line = std::io::stdin().lines().next().transpose()?;
+                *value = line.with_context(|| format!("standard input has no line for {key}"))?;
+            }
             let settings = Settings { values: values.into_iter().collect() };
             let outcome =
                 cluster.call(async |mut client| client.set_settings(settings.clone()).await).await?;

@@ -59,6 +59,8 @@ impl From<&NodeEntry> for Shown {
     fn from(entry: &NodeEntry) -> Self {
         let node = entry.record.clone().unwrap_or_default();
         let report = node.report.clone().unwrap_or_default();
+        let draining = node.drain.filter(|_| !node.drain_waits_for.is_empty());
+        let draining = draining.map(|_| format!("it is being drained, and {}", node.drain_waits_for));
         Self {
             state: match node.state() {
                 NodeState::New => "new",
@@ -83,7 +85,7 @@ impl From<&NodeEntry> for Shown {
             labels: node.labels,
             image: report.image,
             version: report.version,
-            problems: report.problems,
+            problems: [report.problems, node.label_collisions, Vec::from_iter(draining)].concat(),
             ticket: node.ticket,
             registered: date(node.registered),
         }

@@ -56,16 +56,23 @@ struct Drivers {
 static BOOT: LazyLock<Boot> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../../kernel/boot.toml")).expect("every build reads it")
 });
-static DRIVERS: LazyLock<[Drivers; 2]> = LazyLock::new(|| {
-    [include_str!("../../../../kernel/vm.toml"), include_str!("../../../../kernel/generic.toml")]
-        .map(|text| toml::from_str(text).expect("every build reads it"))
+static DRIVERS: LazyLock<[Drivers; 3]> = LazyLock::new(|| {
+    [
+        include_str!("../../../../kernel/vm.toml"),
+        include_str!("../../../../kernel/generic.toml"),
+        include_str!("../../../../kernel/kubernetes.toml"),
+    ]
+    .map(|text| toml::from_str(text).expect("every build reads it"))
 });
 
-fn drivers(plan: &Plan) -> &'static [Drivers] {
-    match plan.manifest.kernel.hardware {
-        Hardware::Vm => &DRIVERS[..1],
-        Hardware::Generic => &DRIVERS[..],
-    }
+fn drivers(plan: &Plan) -> impl Iterator<Item = &'static Drivers> + use<> {
+    let manifest = &plan.manifest;
+    let wanted = [
+        true,
+        manifest.kernel.hardware == Hardware::Generic,
+        manifest.includes(ashlar_formats::kubernetes::LAYER),
+    ];
+    DRIVERS.iter().zip(wanted).filter_map(|(set, is_wanted)| is_wanted.then_some(set))
 }
 
 fn microcode_debs(plan: &Plan) -> &'static [String] {
@@ -81,7 +88,7 @@ pub fn archive() -> (&'static str, &'static [String]) {
 /// The Debian packages that this part of the image comes from.
 pub fn debs(plan: &Plan) -> Vec<(String, Place)> {
     let (settings, place) = (&plan.manifest.kernel, plan.source.at("kernel"));
-    let stock = drivers(plan).iter().flat_map(|set| &set.firmware).chain(microcode_debs(plan));
+    let stock = drivers(plan).flat_map(|set| &set.firmware).chain(microcode_debs(plan));
     let mut debs: Vec<_> =
         stock.chain([&BOOT.loader_package]).map(|name| (name.clone(), place.clone())).collect();
     debs.extend(placed(&settings.firmware, place.key("firmware")).map(|(name, place)| (name.clone(), place)));
@@ -134,7 +141,7 @@ impl<'a> Kernel<'a> {
             place.key("image").refuse("this is not an x86 kernel that UEFI can start", help)
         })?;
         let loader = suppliers.deb(&BOOT.loader_package)?.files();
-        let firmware = settings.firmware.iter().chain(drivers(plan).iter().flat_map(|set| &set.firmware));
+        let firmware = settings.firmware.iter().chain(drivers(plan).flat_map(|set| &set.firmware));
         Ok(Self {
             image,
             loader: loader.file(&BOOT.loader)?.0,
@@ -156,7 +163,7 @@ impl<'a> Kernel<'a> {
 
     /// Another kernel than the usual one may well lack some of these.
     fn stock(&self, lists: fn(&Drivers) -> Vec<&Vec<String>>) -> Names {
-        let wanted = drivers(self.plan).iter().flat_map(lists).flatten();
+        let wanted = drivers(self.plan).flat_map(lists).flatten();
         wanted.filter_map(|wanted| self.catalog.select(wanted)).flatten().collect()
     }
 
@@ -183,7 +190,7 @@ impl<'a> Kernel<'a> {
         let all_lists: fn(&Drivers) -> Vec<&Vec<String>> =
             |set| vec![&set.always, &set.disk, &set.installer, &set.netboot, &set.root];
         if settings.deb.is_none() && settings.image.is_none() {
-            for name in drivers(self.plan).iter().flat_map(all_lists).flatten().filter(lacks) {
+            for name in drivers(self.plan).flat_map(all_lists).flatten().filter(lacks) {
                 progress.warn(&format!("Debian's kernel {} no longer has the driver {name}", self.release));
             }
         }

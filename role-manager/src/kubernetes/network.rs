@@ -1,0 +1,156 @@
+//! The pod network: one WireGuard link to all other nodes, and a routed veth pair for each pod.
+//!
+//! All of it lives in the kernel, so traffic flows on while this service is down. A node has the first address
+//! of its own subnet on the link, which is how one without pods reaches them.
+
+use std::fmt::Write;
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use ashlar_formats::kubernetes::first_host;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ed25519_dalek::SigningKey;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::{COMMAND_LIMIT, command, replace};
+use crate::cluster::consensus::derived;
+
+pub const PLAN_FILE: &str = "plan.json";
+/// What /etc/cni/net.d links to.
+pub const CNI_CONFIGS: &str = "/var/lib/cni/net.d";
+pub const IP: &str = "/usr/bin/ip";
+const NFT: &str = "/usr/sbin/nft";
+const CNI_CONFIG: &str = "10-ashlar.conflist";
+const LINK: &str = "ashlar-pods";
+const PORT: u16 = 7445;
+const REPAIR_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    #[serde(with = "hex")]
+    pub key: [u8; 32],
+    pub mtu: u16,
+    pub subnet: Ipv4Net,
+    pub pod_range: Ipv4Net,
+    pub service_range: Ipv4Net,
+    pub peers: Vec<Peer>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    #[serde(with = "hex")]
+    pub key: [u8; 32],
+    pub address: IpAddr,
+    pub subnet: Ipv4Net,
+}
+
+/// Its scalar is the node's X25519 key.
+pub fn tunnel_key(node_key: &SigningKey) -> SigningKey {
+    derived(node_key, "wireguard")
+}
+
+fn link_exists() -> bool {
+    Path::new("/sys/class/net").join(LINK).exists()
+}
+
+impl Plan {
+    fn links(&self, exists: bool) -> String {
+        let Self { mtu, pod_range, service_range, .. } = self;
+        let (own, add) = (first_host(self.subnet), format!("link add {LINK} type wireguard\n"));
+        // The route for Services carries nothing, but without one a node with no gateway could not call them.
+        format!(
+            "{}link set {LINK} mtu {mtu} up\n\
+             address replace {own}/32 dev {LINK}\n\
+             route replace {pod_range} dev {LINK} src {own}\n\
+             route replace {service_range} dev {LINK} src {own}\n",
+            if exists { "" } else { &add }
+        )
+    }
+
+    fn tunnels(&self) -> String {
+        let mut text =
+            format!("[Interface]\nPrivateKey={}\nListenPort={PORT}\n", BASE64_STANDARD.encode(self.key));
+        for Peer { key, address, subnet } in &self.peers {
+            let (key, endpoint) = (BASE64_STANDARD.encode(key), SocketAddr::new(*address, PORT));
+            let _ = writeln!(text, "[Peer]\nPublicKey={key}\nEndpoint={endpoint}\nAllowedIPs={subnet}");
+        }
+        text
+    }
+
+    /// Pods leave with the node's address, and the node's neighbours reach them only through a Service.
+    fn rules(&self) -> String {
+        let pods = self.pod_range;
+        format!(
+            r#"table ip ashlar {{}}
+delete table ip ashlar
+table ip ashlar {{
+    chain leave {{
+        type nat hook postrouting priority srcnat + 10
+        ip saddr {pods} ip daddr != {pods} fib daddr type != local masquerade
+    }}
+    chain enter {{
+        type filter hook forward priority filter
+        ip daddr {pods} iifname != "{LINK}" iifname != "veth*" ct state new ct status & dnat == 0 drop
+    }}
+}}
+"#
+        )
+    }
+
+    fn cni(&self) -> String {
+        // Leases are in /run, because no pod's sandbox outlives a boot.
+        let addresses = json!({
+            "type": "host-local",
+            "dataDir": "/run/cni",
+            "ranges": [[{"subnet": self.subnet}]],
+            "routes": [{"dst": "0.0.0.0/0"}],
+        });
+        let plugin = json!({"type": "ptp", "mtu": self.mtu, "ipam": addresses});
+        json!({"cniVersion": "1.0.0", "name": "ashlar", "plugins": [plugin]}).to_string()
+    }
+
+    async fn apply(&self) -> Result<()> {
+        command(&[NFT, "--file", "-"], &self.rules(), COMMAND_LIMIT).await?;
+        fs::write("/proc/sys/net/ipv4/ip_forward", "1")?;
+        command(&[IP, "-batch", "-"], &self.links(link_exists()), COMMAND_LIMIT).await?;
+        command(&["/usr/bin/wg", "syncconf", LINK, "/dev/stdin"], &self.tunnels(), COMMAND_LIMIT).await?;
+        let path = Path::new(CNI_CONFIGS).join(CNI_CONFIG);
+        if fs::read_to_string(&path).ok() != Some(self.cni()) {
+            fs::create_dir_all(CNI_CONFIGS)?;
+            replace(&path, &self.cni())?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn run() -> Result<()> {
+    let mut applied: Option<(Vec<u8>, Instant)> = None;
+    loop {
+        // A role that was taken away leaves no plan, and this service is about to be stopped.
+        if let Ok(text) = fs::read(PLAN_FILE)
+            && applied.as_ref().is_none_or(|(known, when)| *known != text || when.elapsed() > REPAIR_EVERY)
+        {
+            serde_json::from_slice::<Plan>(&text)?.apply().await?;
+            applied = Some((text, Instant::now()));
+        }
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+/// Takes away what this service made, and the service proxy's rules unless that still runs.
+pub(super) async fn remove(keep_proxy: bool) -> Result<()> {
+    let _ = fs::remove_file(Path::new(CNI_CONFIGS).join(CNI_CONFIG));
+    if link_exists() {
+        let tables = &["ip ashlar", "ip kube-proxy", "ip6 kube-proxy"][..if keep_proxy { 1 } else { 3 }];
+        let rules = tables.iter().map(|table| format!("table {table} {{}}\ndelete table {table}\n"));
+        command(&[NFT, "--file", "-"], &rules.collect::<String>(), COMMAND_LIMIT).await?;
+        command(&[IP, "link", "delete", LINK], "", COMMAND_LIMIT).await?;
+    }
+    Ok(())
+}

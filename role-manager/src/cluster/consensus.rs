@@ -122,6 +122,8 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
         "--experimental-peer-skip-client-san-verification".into(),
         // Kubernetes has a certificate from the same authority.
         format!("--peer-cert-allowed-cn={ETCD_ROOT}"),
+        // An API server's caches learn from these that nothing of theirs has changed.
+        "--experimental-watch-progress-notify-interval=5s".into(),
         "--enable-grpc-gateway=false".into(),
         "--snapshot-count=10000".into(),
         "--log-level=error".into(),

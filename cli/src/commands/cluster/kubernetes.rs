@@ -95,13 +95,13 @@ enum Drift {
 pub struct Apply {
     name: String,
     /// A folder of .yaml, .yml and .json files, or one file
-    #[arg(required_unless_present = "remove")]
+    #[arg(id = "folder", value_name = "DIR", required_unless_present = "remove")]
     dir: Option<PathBuf>,
     /// What to do about an object that was edited or deleted by hand
     #[arg(long, default_value = "repair")]
     drift: Drift,
     /// Delete the bundle, and all its objects
-    #[arg(long, conflicts_with_all = ["dir", "drift"])]
+    #[arg(long, conflicts_with_all = ["folder", "drift"])]
     remove: bool,
     /// Wait this long for it to be applied, and fail if it is not
     #[arg(long, value_name = "TIME")]

@@ -6,15 +6,18 @@
 
 pub mod access;
 pub mod authority;
+pub mod backup;
 pub mod client;
 mod convert;
 mod fingerprint;
 pub mod identity;
 pub mod kubernetes;
+pub mod secure_boot;
 pub mod server;
 mod tls;
 
 pub use fingerprint::Fingerprint;
+pub use tls::provider as tls_provider;
 pub use {prost, tonic};
 
 /// The messages and services of `proto/ashlar/v1`.

@@ -381,3 +381,65 @@ fn the_log_level_changes_while_the_cluster_runs() {
     let log = fs::read_to_string(first.host.path("/log")).unwrap();
     assert!(log.contains("at=info") && !log.contains("at=error"), "{log}");
 }
+
+#[test]
+fn a_backup_brings_a_cluster_back_on_a_new_machine_and_its_nodes_rejoin() {
+    let desk = Desk::new();
+    let (mut first, worker) = (desk.found(""), desk.join("worker", "--approve"));
+    let [saved, scheduled, short] =
+        ["saved", "scheduled", "short"].map(|name| desk.project().join(name).display().to_string());
+    desk.ok("cluster label set worker from=a-label-to-look-for");
+    desk.ok(&format!("cluster backup {saved}"));
+    desk.refused(&format!("cluster backup {saved}"), "is there already");
+    desk.ok("cluster label set worker from=later");
+    let bytes = fs::read(&saved).unwrap();
+    assert!(
+        bytes.starts_with(b"age-encryption.org/v1") && !String::from_utf8_lossy(&bytes).contains("a-label")
+    );
+
+    desk.refused(&format!("cluster backup --scheduled {scheduled}"), "no snapshot yet");
+    desk.ok("cluster config set snapshot_interval=1s snapshots_kept=2");
+    let mut seen = std::collections::BTreeSet::new();
+    until("four snapshots", || {
+        let folder = fs::read_dir(first.host.path("/var/lib/services/curator/snapshots"));
+        let names: Vec<_> = folder.into_iter().flatten().map(|entry| entry.unwrap().file_name()).collect();
+        assert!(names.len() <= 3, "two, and one that has just been made");
+        seen.extend(names);
+        seen.len() >= 4
+    });
+    desk.ok(&format!("cluster backup --scheduled {scheduled}"));
+    let restore = |file: &str, node: &Node| format!("cluster restore {file} --node {} --yes", node.address());
+    desk.refused(&restore(&scheduled, &first), "is serving");
+
+    first.power_off();
+    let new = desk.boot("new", "");
+    fs::write(&short, &bytes[..bytes.len() - 100]).unwrap();
+    desk.refused(&restore(&short, &new), "damaged or cut short");
+    until("the new machine", || {
+        desk.command(&format!("node status --node {}", new.address())).output().unwrap().status.success()
+    });
+    desk.refused(&restore("", &new), "no consensus member");
+    assert!(desk.ok(&restore(&saved, &new)).contains("1 did not answer"));
+    until("the worker to rejoin", || desk.describe(&worker)["healthy"] == true);
+    assert_eq!(desk.describe(&worker)["labels"], json!({"from": "a-label-to-look-for"}));
+    desk.ok("cluster delete first");
+    desk.ok("cluster role add worker consensus-member");
+    until("a second voter", || desk.votes(&worker));
+    assert_eq!(etcd_members(&new), voters(&[&new, &worker]));
+}
+
+#[test]
+fn one_surviving_member_brings_a_cluster_back_and_another_that_returns_joins_anew() {
+    let desk = Desk::new();
+    let [mut first, second, mut third] = desk.three_members();
+    desk.ok(&format!("cluster label set {} from=before", second.id));
+    first.power_off();
+    third.power_off();
+    let restore = format!("cluster restore --node {} --yes", second.address());
+    until("the restore", || desk.command(&restore).output().unwrap().status.success());
+    assert_eq!(desk.describe(&second)["labels"], json!({"from": "before"}));
+    third.power_on();
+    until("the other to vote again", || desk.votes(&third));
+    assert_eq!(etcd_members(&second), voters(&[&second, &third]));
+    assert_eq!(desk.ok("cluster events").matches("restored the cluster").count(), 1);
+}

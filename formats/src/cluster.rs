@@ -199,6 +199,9 @@ pub struct Settings {
     pub join_timeout: Span,
     /// How much history etcd keeps, and how often its files are looked after.
     pub compaction_interval: Span,
+    /// How often each member takes a snapshot, and how many it keeps.
+    pub snapshot_interval: Span,
+    pub snapshots_kept: u8,
     pub log_level: LogLevel,
 }
 
@@ -225,6 +228,8 @@ impl Default for Settings {
             certificate_lifetime: Span::seconds(86_400),
             join_timeout: Span::seconds(300),
             compaction_interval: Span::seconds(300),
+            snapshot_interval: Span::seconds(6 * 3600),
+            snapshots_kept: 4,
             log_level: LogLevel::Info,
         }
     }
@@ -232,13 +237,14 @@ impl Default for Settings {
 
 impl Settings {
     /// Each with its least value in milliseconds.
-    fn spans(&mut self) -> [(&'static str, &mut Span, u128); 5] {
+    fn spans(&mut self) -> [(&'static str, &mut Span, u128); 6] {
         [
             ("heartbeat_interval", &mut self.heartbeat_interval, 100),
             ("unhealthy_after", &mut self.unhealthy_after, 200),
             ("certificate_lifetime", &mut self.certificate_lifetime, 4000),
             ("join_timeout", &mut self.join_timeout, 1000),
             ("compaction_interval", &mut self.compaction_interval, 1000),
+            ("snapshot_interval", &mut self.snapshot_interval, 1000),
         ]
     }
 
@@ -246,13 +252,23 @@ impl Settings {
         let level =
             LOG_LEVELS.iter().find(|(_, level)| *level == self.log_level).map_or("", |(name, _)| name);
         let spans = self.spans().map(|(key, span, _)| (key.into(), span.to_string()));
-        spans.into_iter().chain([("log_level".into(), level.into())]).collect()
+        spans
+            .into_iter()
+            .chain([
+                ("log_level".into(), level.into()),
+                ("snapshots_kept".into(), self.snapshots_kept.to_string()),
+            ])
+            .collect()
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         if key == "log_level" {
             let found = LOG_LEVELS.iter().find(|(name, _)| name.eq_ignore_ascii_case(value.trim()));
             self.log_level = found.ok_or("log_level: give error, warning, info or debug")?.1;
+            return Ok(());
+        }
+        if key == "snapshots_kept" {
+            self.snapshots_kept = value.trim().parse().map_err(|_| "snapshots_kept: give from 0 to 255")?;
             return Ok(());
         }
         let known = self.values().into_keys().collect::<Vec<_>>().join(", ");

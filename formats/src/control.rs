@@ -50,6 +50,7 @@ pub enum Request {
     Hosts(Vec<Host>),
     Config(ConfigRequest),
     Storage(StorageRequest),
+    Update(crate::update::UpdateRequest),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

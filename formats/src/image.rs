@@ -37,6 +37,9 @@ pub struct ImageInfo {
     /// Seconds since 1970. Every date in the image, and the earliest that a node's clock may be.
     pub epoch: u64,
     pub layers: Vec<String>,
+    /// The version of Kubernetes, if there is one and it is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<String>,
     pub trust: Trust,
     /// Bytes for each root slot. Without it: the larger of 2 GiB and twice the root.
     pub slot_size: Option<u64>,

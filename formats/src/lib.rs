@@ -24,4 +24,5 @@ pub mod status;
 pub mod storage;
 pub mod text;
 pub mod units;
+pub mod update;
 pub mod verity;

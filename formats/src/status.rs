@@ -9,6 +9,7 @@ use crate::cmdline::BootMode;
 use crate::network::{ClockStatus, NetworkStatus};
 use crate::node_config::ConfigStatus;
 use crate::storage::StorageStatus;
+use crate::update::UpdateStatus;
 
 /// How a console line begins once the node's roles are healthy.
 pub const READY: &str = "ashlar: ready";
@@ -33,6 +34,7 @@ pub struct Status {
     pub storage: StorageStatus,
     pub network: NetworkStatus,
     pub clock: ClockStatus,
+    pub update: UpdateStatus,
     pub services: BTreeMap<String, ServiceStatus>,
 }
 

@@ -87,4 +87,5 @@ pub enum Format {
     Installer,
     Iso,
     Netboot,
+    Update,
 }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use zeroize::Zeroizing;
 
 use crate::supervisor::Supervisor;
-use crate::{config, console, duty, journal, storage};
+use crate::{config, console, duty, journal, storage, update};
 
 const MAX_CLIENTS: usize = 256;
 const CALL_LIMIT: Duration = Duration::from_secs(30);
@@ -102,6 +102,9 @@ async fn answer(client: &mut Client, supervisor: Arc<Supervisor>) -> Result<()> 
         }
         Request::Storage(request) => {
             client.reply(duty::contained(async move { storage::handle(&node, request).await }).await?).await
+        }
+        Request::Update(request) => {
+            client.reply(duty::contained(async move { update::handle(&node, request).await }).await?).await
         }
         Request::Logs(query) => {
             let (sender, mut records) = mpsc::channel(32);

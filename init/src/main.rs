@@ -30,6 +30,7 @@ mod readiness;
 mod shutdown;
 mod storage;
 mod supervisor;
+mod update;
 mod uptime;
 mod watchdog;
 

@@ -41,7 +41,9 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     let (keys, owners) = (node.key.subscribe(), node.image.trust.owner.clone());
     let log_readers = std::array::from_fn(|_| Arc::new(Semaphore::new(LOG_READERS)));
     let member = MemberServer::new(cluster::node::Service(node.clone()));
-    let routes = Routes::new(NodeServer::new(Service { node, log_readers })).add_service(member);
+    let update = v1::update_server::UpdateServer::new(crate::update::Service::new(node.clone()));
+    let routes =
+        Routes::new(NodeServer::new(Service { node, log_readers })).add_service(member).add_service(update);
     Ok(server::serve(listener, keys, server::Trust { owners, cluster: None }, routes).await?)
 }
 

@@ -21,6 +21,7 @@ mod node_key;
 mod parts;
 mod roles;
 mod screen;
+mod update;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

@@ -43,8 +43,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         let secret = node.secret.borrow().clone();
         let mut wanted = match (saved.as_ref().and_then(|saved| saved.assignment.as_ref()), &secret) {
             (Some(assignment), Some(key)) => {
-                let built_in =
-                    consensus::role(key, assignment, &node.image.trust.owner, node.api_address.ip())?;
+                let built_in = consensus::role(key, assignment, &node.image.trust, node.api_address.ip())?;
                 defined
                     .entry(CONSENSUS_MEMBER.into())
                     .or_default()

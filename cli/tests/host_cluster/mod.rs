@@ -219,6 +219,8 @@ impl Desk {
                 .status
                 .success()
         );
+        let keys = keys::Keys::load(&desk.project(), &Default::default());
+        desk.image.trust.recovery = keys.unwrap().trust().recovery;
         desk.image.trust.owner = vec![(&keys::owner_key(&desk.project()).unwrap()).into()];
         desk
     }
@@ -283,6 +285,7 @@ impl Desk {
                     let lines = all.iter().map(|host| format!("{} {}\n", host.address, host.names.join(" ")));
                     fs::write(&hosts, lines.collect::<String>()).unwrap();
                 }
+                Request::Update(_) | Request::Config(_) => {}
                 _ => return None,
             }
             Some(Reply::Ok(Value::Null))

@@ -1,8 +1,9 @@
 //! Writes and reads an EFI system partition without mounting it.
 //!
 //! Each function takes a whole disk and the bytes of it that the partition covers. What is written is always
-//! a true FAT32, and the same files give the same bytes. Nothing here syncs, and nothing here is atomic.
+//! a true FAT32, and the same files give the same bytes. Nothing here syncs or is atomic; [`editor`] is both.
 
+pub mod editor;
 mod window;
 
 use std::cell::Cell;
@@ -182,6 +183,10 @@ impl Geometry {
         let mut sector = [0; 48];
         window.rewind()?;
         window.read_exact(&mut sector)?;
+        Self::parse(&sector, size)
+    }
+
+    fn parse(sector: &[u8], size: u64) -> io::Result<Self> {
         let number =
             |at: Range<usize>| sector[at].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
         let (sector_size, tables, root_cluster) = (number(11..13), number(16..17), number(44..48));

@@ -1,7 +1,7 @@
 //! Turns [`Contents`] into signed files.
 //!
 //! ```text
-//! root tree ─ erofs ─→ root hash ─ uki ─→ boot_files ─ disk ─→ NAME.raw, NAME.qcow2
+//! root tree ─ erofs ─→ root hash ─ uki ─→ boot_files ─ disk ─→ NAME.raw, NAME.qcow2, NAME.update
 //!                                              └─ with a UKI of their own ─→ installer, ISO, netboot/
 //! ```
 //!
@@ -17,6 +17,7 @@ mod iso;
 pub(crate) mod pe;
 pub(crate) mod qcow2;
 mod uki;
+mod update;
 
 use std::fs::File;
 use std::io::Write;
@@ -47,6 +48,7 @@ pub fn output_name(image_name: &str, format: Format) -> String {
         Format::Installer => format!("{image_name}-installer.raw"),
         Format::Iso => format!("{image_name}.iso"),
         Format::Netboot => "netboot".into(),
+        Format::Update => format!("{image_name}.update"),
     }
 }
 
@@ -85,6 +87,10 @@ pub fn assemble(
     let table = disk::system_table(&boot, contents.sector_size)?;
     disk::write(&system, &table, table.image_size(), &boot).with_context(cannot_write)?;
 
+    if let Some(name) = wanted(Format::Update) {
+        progress.step("Writing the update", None);
+        update::write(&drafts.create(name)?, info, &boot, keys, &system).with_context(cannot_write)?;
+    }
     if let Some(name) = wanted(Format::Qcow2) {
         progress.step("Writing the qcow2 image", None);
         let (raw, root_end) = (drafts.scratch()?, SLOT_A_START + root.size());

@@ -17,7 +17,9 @@ pub use self::create::{Created, create};
 use self::stamps::Stamps;
 use crate::assemble::{assemble, output_name};
 use crate::contents::Format;
+use crate::examine::{Change, changes};
 pub use crate::inputs::Guest;
+use crate::inputs::Lock;
 use crate::inputs::cache::{Damaged, lock_file};
 use crate::inputs::lock::{self, write_whole};
 use crate::inputs::{Cache, Fetcher, Inputs};
@@ -106,6 +108,27 @@ pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Resu
         }
     }
     bail!("the cache keeps being damaged; check the disk that holds {}", Cache::of_user()?.path().display())
+}
+
+/// Brings `ashlar.lock` in line with the manifest, or with `update` up to the newest packages. Gives the changes.
+pub fn lock(dir: &Path, update: bool, progress: &dyn Progress) -> Result<Vec<Change<String>>> {
+    let (plan, cache, mut old) = (Plan::load(dir)?, Cache::of_user()?, Lock::read(dir)?);
+    // A lock without keys means that they were lost.
+    ensure_keys(&plan, progress)?;
+    let fetcher = Fetcher { plan: &plan, cache: &cache, locked: false, offline: false, progress };
+    let new = fetcher.run_from(old.clone().filter(|_| !update))?;
+    // Its date would otherwise change every image for nothing.
+    if let Some(old) = old.as_mut().filter(|old| **old == Lock { epoch: old.epoch, ..new.clone() }) {
+        old.write(dir)?;
+    }
+    let versions = |lock: Lock| {
+        let conda = lock
+            .conda
+            .into_iter()
+            .map(|(name, it)| (format!("{name} (conda)"), format!("{} {}", it.version, it.build)));
+        lock.deb.into_iter().map(|(name, it)| (name, it.version)).chain(conda).chain(lock.url).collect()
+    };
+    Ok(changes(versions(old.unwrap_or_default()), versions(new)))
 }
 
 /// A project that was never built gets keys. One that was has lost them, and nodes may depend on those.

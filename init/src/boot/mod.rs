@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use crate::node::{Node, Origin};
 use crate::supervisor::Supervisor;
 use crate::{clock, config, control, devices, duty, efi, install, journal, netboot, network, power, process};
-use crate::{pstore, readiness, shutdown, storage, uptime, watchdog};
+use crate::{pstore, readiness, shutdown, storage, update, uptime, watchdog};
 
 /// Runs the node until it is to be switched off. An error means that there is no root to run it from.
 pub async fn run() -> Result<Power> {
@@ -63,6 +63,7 @@ pub async fn run() -> Result<Power> {
         keep("control", &supervisor, control::serve);
         keep("supervisor", &supervisor, Supervisor::run);
         keep("readiness", &supervisor, readiness::run);
+        keep("update", &supervisor, update::run);
     }
     keep("kernel log", &node, journal::follow_kernel);
     keep("journal", &node, journal::run);

@@ -29,13 +29,14 @@ pub struct Account {
     pub folder: PathBuf,
 }
 
-pub async fn open(service: &str) -> Result<Account> {
+/// A service that runs as root gets no name. The kubelet, for one, acts on finding a user of its own.
+pub async fn open(service: &str, is_root: bool) -> Result<Account> {
     let service = service.to_owned();
     duty::blocking("making its state folder", Duration::from_secs(60), move || {
         let mut known = lock(&KNOWN);
         let folder = Path::new(FOLDERS).join(&service);
         let id = owner(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        if known.insert(service, id) != Some(id) {
+        if !is_root && known.insert(service, id) != Some(id) {
             write_names(&known)?;
         }
         Ok(Account { id, folder })

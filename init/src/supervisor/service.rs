@@ -176,7 +176,11 @@ impl Service {
             self.enter(ServiceState::Waiting, Some(obstacle));
             status.changed().await?;
         }
-        let account = if self.name == ROLE_MANAGER { None } else { Some(account::open(&self.name).await?) };
+        let account = if self.name == ROLE_MANAGER {
+            None
+        } else {
+            Some(account::open(&self.name, self.spec.privileged).await?)
+        };
         Sandbox::new(&self.name, &self.spec, account)
     }
 

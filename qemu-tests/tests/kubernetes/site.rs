@@ -59,7 +59,7 @@ pub fn image() -> Image {
 impl Site {
     pub fn up(nodes: u8) -> Self {
         let site = Self { desk: Desk::new(image()), started: Instant::now() };
-        site.desk.ok(&format!("cluster up --nodes {nodes} --cpus 2 --timeout 900"));
+        site.desk.ok(&format!("cluster up --nodes {nodes} --cpus 1 --timeout 900"));
         site.desk.ok("cluster kubeconfig --output kubeconfig");
         site.reached("the cluster is up");
         site

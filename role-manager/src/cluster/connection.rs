@@ -42,6 +42,15 @@ struct Connection {
 pub struct Link(watch::Sender<Option<Connection>>);
 
 impl Link {
+    pub fn is_up(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
+    /// Returns once [`Self::is_up`] is no longer `was`.
+    pub async fn changed_from(&self, was: bool) {
+        let _ = self.0.subscribe().wait_for(|connection| connection.is_some() != was).await;
+    }
+
     /// Runs `work` on the connection, and again on each that follows it. Returns only the work's own error;
     /// when the work returns a status, the connection is given up and another is made.
     pub async fn keep_using<F: Future<Output = Result<Status>>>(

@@ -16,7 +16,7 @@ use ashlar_api::authority::{Authority, ETCD_ROOT};
 use ashlar_api::prost::Message;
 use ashlar_api::v1::{Assignment, Charter, NodeRecord, NodeState, Seat};
 use ashlar_formats::cluster::{CONSENSUS_MEMBER, CURATOR_PORT, node_id};
-use ashlar_formats::image::ROLE_MANAGER_PATH;
+use ashlar_formats::image::{ROLE_MANAGER_PATH, Trust};
 use ashlar_formats::service::{Health, Role, ServiceSpec};
 use ashlar_formats::signed::PublicKey;
 use ed25519_dalek::SigningKey;
@@ -29,7 +29,8 @@ use crate::host::write_private;
 pub const ETCD: &str = "etcd";
 /// Its state folder, which is where it starts.
 pub const ETCD_FOLDER: &str = "/var/lib/services/etcd";
-const DATA_PREFIX: &str = "member-";
+pub const DATA_PREFIX: &str = "member-";
+const RESTORED: &str = "--initial-cluster-token=restored-";
 /// Variables, and the files that the launcher makes of them.
 const PEM_FILES: [(&str, &str); 3] =
     [("ASHLAR_CA", "ca.pem"), ("ASHLAR_CERTIFICATE", "certificate.pem"), ("ASHLAR_KEY", "key.pem")];
@@ -49,7 +50,7 @@ pub fn derived(key: &SigningKey, purpose: &str) -> SigningKey {
 pub fn role(
     key: &SigningKey,
     assignment: &Assignment,
-    owners: &[PublicKey],
+    trust: &Trust,
     listen: IpAddr,
 ) -> Result<Option<Role>> {
     let (Some(seat), Some(charter)) = (&assignment.seat, &assignment.charter) else { return Ok(None) };
@@ -83,7 +84,8 @@ pub fn role(
         id,
         key: derived(key, "curator").to_bytes(),
         charter: charter.encode_to_vec(),
-        owners: owners.into(),
+        owners: trust.owner.clone(),
+        recovery: trust.recovery.clone(),
         listen,
         etcd: clients,
         etcd_key: (&etcd_key).into(),
@@ -97,6 +99,13 @@ pub fn role(
     Ok(Some(Role { services: [(ETCD.into(), etcd), ("curator".into(), curator)].into() }))
 }
 
+fn data_folder(seat: &Seat) -> String {
+    match seat.restore {
+        0 => format!("{DATA_PREFIX}{:x}", seat.member_id),
+        restore => format!("{DATA_PREFIX}restored-{restore:x}"),
+    }
+}
+
 fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients: SocketAddr) -> Vec<String> {
     let members: Vec<_> =
         seat.first_members.iter().map(|member| format!("{member}={}", peer_url(member))).collect();
@@ -108,7 +117,7 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
     let mut flags = vec![
         format!("--name={id}"),
         // A node that gets a seat anew must never start from what it held on an earlier one.
-        format!("--data-dir={DATA_PREFIX}{:x}", seat.member_id),
+        format!("--data-dir={}", data_folder(seat)),
         format!("--initial-cluster={}", members.join(",")),
         format!("--initial-cluster-state={}", if seat.member_id == 0 { "new" } else { "existing" }),
         format!("--initial-advertise-peer-urls={}", peer_url(id)),
@@ -128,6 +137,10 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
         "--snapshot-count=10000".into(),
         "--log-level=error".into(),
     ];
+    if seat.restore != 0 {
+        // It gives etcd another cluster id, so that members from before cannot talk to it.
+        flags.push(format!("{RESTORED}{:x}", seat.restore));
+    }
     for side in ["", "peer-"] {
         let [ca, certificate, key] = PEM_FILES.map(|(_, file)| file);
         flags.extend([format!("--{side}trusted-ca-file={ca}"), format!("--{side}cert-file={certificate}")]);
@@ -139,6 +152,9 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
 /// Runs as etcd's user, in its folder: puts its keys in files, and becomes etcd.
 pub fn launch_etcd(words: &[String]) -> Result<Infallible> {
     let (program, flags) = words.split_first().context("only the role manager starts etcd")?;
+    if flags.iter().any(|flag| flag.starts_with(RESTORED)) {
+        super::restore::make_data(program, flags)?;
+    }
     let mut etcd = Command::new(program);
     for (variable, file) in PEM_FILES {
         let (pem, path) = (
@@ -156,7 +172,11 @@ pub fn launch_etcd(words: &[String]) -> Result<Infallible> {
 
 /// Deletes what etcd has stored for any seat but `seat`; with none, its keys too. Says whether there was any.
 pub fn delete_old_data(folder: &Path, seat: Option<&Seat>) -> io::Result<bool> {
-    let kept = seat.map(|seat| format!("{DATA_PREFIX}{:x}", seat.member_id));
+    let kept = seat.map(data_folder);
+    // A restore may be about to read it.
+    if seat.is_some_and(|seat| seat.restore != 0 && !folder.join(data_folder(seat)).exists()) {
+        return Ok(false);
+    }
     let mut deleted = false;
     for entry in fs::read_dir(folder).into_iter().flatten() {
         let (path, name) =
@@ -197,7 +217,10 @@ mod tests {
             let seat = Some(Seat { member_id, voter: member_id == 0, ..Seat::default() });
             let mut assignment = Assignment { seat, charter: charter.clone(), ..Assignment::default() };
             let services = |assignment: &Assignment| {
-                role(&key, assignment, &[], Ipv4Addr::UNSPECIFIED.into()).unwrap().unwrap().services
+                role(&key, assignment, &Trust::default(), Ipv4Addr::UNSPECIFIED.into())
+                    .unwrap()
+                    .unwrap()
+                    .services
             };
             let before = services(&assignment);
             ashlar_formats::service::check(&before).unwrap();

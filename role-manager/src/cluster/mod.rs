@@ -17,6 +17,7 @@ mod credentials;
 pub(crate) mod directory;
 pub(crate) mod node;
 mod registration;
+mod restore;
 mod status;
 
 use std::io::ErrorKind;

@@ -13,11 +13,12 @@ use ashlar_formats::control::{Power, Request};
 use ashlar_formats::node_config::{ConfigRequest, NodeConfig};
 use ashlar_formats::status::Status;
 use ashlar_formats::storage::StorageRequest;
+use ashlar_formats::update::UpdateRequest;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::consensus::{ETCD, ETCD_FOLDER, delete_old_data};
-use super::{Agent, DISK_LIMIT, directory, set_log_level};
+use super::{Agent, DISK_LIMIT, directory, restore, set_log_level};
 use crate::init::PROMPTLY;
 use crate::kubernetes::network::tunnel_key;
 use crate::{Node, parts};
@@ -42,6 +43,7 @@ fn report(node: &Node, status: &Status, config: &NodeConfig) -> Report {
         problems: problems
             .map(|problem| problem[..problem.floor_char_boundary(PROBLEM_LENGTH)].into())
             .collect(),
+        kubernetes: node.image.kubernetes.clone().unwrap_or_default(),
         tunnel_key: (node.secret.borrow().as_ref())
             .map(|key| tunnel_key(key).verifying_key().to_montgomery().to_bytes().into())
             .unwrap_or_default(),
@@ -67,6 +69,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
             node.agent.send_replace(Some(agent.clone()));
             parts::keep("names", (node.clone(), agent.clone()), publish_names);
             parts::keep("clean-up", (node.clone(), agent.clone()), clean_up);
+            parts::keep("presence", (node.clone(), agent.clone()), publish_presence);
             parts::keep("ticket", (node.clone(), agent.clone()), erase_ticket);
             agent
         }
@@ -96,6 +99,15 @@ async fn publish_names((node, agent): (Arc<Node>, Arc<Agent>)) -> Result<()> {
             changed = changes.changed() => changed?,
             changed = reports.changed() => changed?,
         }
+    }
+}
+
+/// A new version is kept only if it finds the cluster again.
+async fn publish_presence((node, agent): (Arc<Node>, Arc<Agent>)) -> Result<()> {
+    loop {
+        let is_up = agent.link.is_up();
+        node.init.call::<()>(Request::Update(UpdateRequest::InCluster(is_up)), PROMPTLY).await?;
+        agent.link.changed_from(is_up).await;
     }
 }
 
@@ -140,7 +152,20 @@ async fn clean_up((node, agent): (Arc<Node>, Arc<Agent>)) -> Result<()> {
 /// What the node's own API says of its cluster.
 pub struct Service(pub Arc<Node>);
 
+fn answer(result: Result<()>) -> Result<Response<Nothing>, tonic::Status> {
+    result
+        .map(|()| Response::new(Nothing {}))
+        .map_err(|error| tonic::Status::failed_precondition(format!("{error:#}")))
+}
+
 impl Service {
+    fn agent(&self) -> Result<Arc<Agent>, tonic::Status> {
+        let agent = self.0.agent.borrow().clone();
+        agent.ok_or_else(|| {
+            tonic::Status::failed_precondition("its image has no cluster layer, or its storage is not open")
+        })
+    }
+
     fn member(&self) -> Result<(Arc<Agent>, Arc<v1::SavedMembership>), tonic::Status> {
         let agent = self.0.agent.borrow().clone();
         let member = agent.and_then(|agent| Some((agent.clone(), agent.saved.borrow().clone()?)));
@@ -169,6 +194,29 @@ impl Member for Service {
             curators,
             address,
         }))
+    }
+
+    async fn put_snapshot(
+        &self,
+        request: tonic::Request<v1::SnapshotPiece>,
+    ) -> Result<Response<Nothing>, tonic::Status> {
+        answer(
+            restore::put_snapshot(&*self.agent()?, self.0.host.path(ETCD_FOLDER), request.into_inner()).await,
+        )
+    }
+
+    async fn restore(
+        &self,
+        request: tonic::Request<v1::RestoreOrder>,
+    ) -> Result<Response<Nothing>, tonic::Status> {
+        answer(restore::restore(&*self.agent()?, self.0.host.path(ETCD_FOLDER), request.into_inner()).await)
+    }
+
+    async fn rejoin(
+        &self,
+        request: tonic::Request<v1::RejoinOrder>,
+    ) -> Result<Response<Nothing>, tonic::Status> {
+        answer(restore::rejoin(&*self.agent()?, request.into_inner()).await)
     }
 
     async fn locate(&self, request: tonic::Request<Directory>) -> Result<Response<Nothing>, tonic::Status> {

@@ -81,6 +81,7 @@ async fn found(agent: &Agent, bootstrap: &Bootstrap, mut roles: Vec<String>) -> 
             first_members: vec![agent.id.clone()],
             voter: true,
             first_roles: roles.clone(),
+            restore: 0,
         }),
         charter: Some(charter),
         curators: vec![Entry { id: agent.id.clone(), ..Entry::default() }],

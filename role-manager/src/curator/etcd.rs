@@ -194,6 +194,10 @@ impl Etcd {
         within(self.patience, self.maintenance().status(Blank {})).await
     }
 
+    pub async fn snapshot(&self) -> Result<Streaming<pb::SnapshotPart>, Status> {
+        within(FILE_LIMIT, self.maintenance().snapshot(Blank {})).await
+    }
+
     pub async fn compact(&self, revision: i64) -> Result<(), Status> {
         match within(FILE_LIMIT, self.kv().compact(pb::Compaction { revision, physical: true })).await {
             Err(status) if !status.message().contains("has been compacted") => Err(status),

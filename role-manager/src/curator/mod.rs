@@ -8,6 +8,7 @@
 //!
 //! All curators are equal and keep nothing of their own but the heartbeats that they have heard.
 
+mod backup;
 mod enrolment;
 pub(crate) mod etcd;
 pub(crate) mod kubernetes;
@@ -57,6 +58,8 @@ pub(crate) struct Orders {
     #[serde(with = "hex")]
     pub charter: Vec<u8>,
     pub owners: Vec<PublicKey>,
+    /// The age recipient that backups are encrypted to.
+    pub recovery: String,
     pub listen: IpAddr,
     pub etcd: SocketAddr,
     pub etcd_key: PublicKey,
@@ -97,6 +100,7 @@ pub fn start() -> Result<()> {
     parts::keep("seating", curator.clone(), steward::seat_members);
     parts::keep("subnets and drains", curator.clone(), kubernetes::settle_records);
     parts::keep("Kubernetes", curator.clone(), kubernetes::keep_objects);
+    parts::keep("snapshots", curator.clone(), backup::on_schedule);
     parts::keep("upkeep", curator, steward::keep_etcd_small);
     Ok(())
 }
@@ -135,7 +139,11 @@ async fn follow_etcd(curator: Arc<Curator>) -> Result<()> {
         });
         let follow = async {
             store
-                .follow(Etcd::connect(orders.etcd, &identity, &orders.etcd_key.into(), patience).await?, seed)
+                .follow(
+                    Etcd::connect(orders.etcd, &identity, &orders.etcd_key.into(), patience).await?,
+                    seed,
+                    founder.as_ref(),
+                )
                 .await
         };
         let Err(error) = follow.await else { continue };

@@ -31,6 +31,8 @@ pub struct Records {
     pub tickets: BTreeMap<String, Ticket>,
     /// Ids that may never register again.
     pub deleted: BTreeSet<String>,
+    /// The numbers of the restores that have been taken into the records.
+    pub restores: BTreeSet<u64>,
     curators: OnceLock<Vec<Entry>>,
     directory: OnceLock<Arc<Directory>>,
 }
@@ -46,6 +48,7 @@ pub enum Edit {
     Bundle(Bundle),
     BundleStatus(BundleStatus),
     DropBundle(String),
+    Restored(u64),
     /// Kept so that a copy of etcd is a whole copy of the cluster.
     Charter(v1::Charter),
 }
@@ -94,6 +97,7 @@ impl Edit {
                 vec![at("bundle-statuses", &status.name, Some(status.encode_to_vec()))]
             }
             Self::DropBundle(name) => vec![at("bundles", name, None), at("bundle-statuses", name, None)],
+            Self::Restored(number) => vec![at("restores", &number.to_string(), Some(Vec::new()))],
             Self::Charter(charter) => vec![at("cluster", "charter", Some(charter.encode_to_vec()))],
         }
     }
@@ -139,6 +143,7 @@ impl Records {
                 drop(self.bundle_statuses.insert(name.into(), BundleStatus::decode(value)?.into()))
             }
             (("bundle-statuses", name), None) => drop(self.bundle_statuses.remove(name)),
+            (("restores", number), Some(_)) => self.restores.extend(number.parse::<u64>()),
             _ => {}
         }
         Ok(())

@@ -14,7 +14,7 @@ use std::fmt;
 use ashlar_api::v1::{NodeRecord, NodeState, Seat};
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
 
-use super::records::Records;
+use super::records::{Change, Edit, Records};
 use super::rules::has_role;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ pub fn next_step(
                 member_id: member.member_id,
                 first_members: members.iter().map(|member| member.node.clone()).collect(),
                 voter: member.voter,
-                first_roles: Vec::new(),
+                ..Seat::default()
             },
         });
         if seat != node.seat {
@@ -127,6 +127,22 @@ pub fn next_step(
         .values()
         .filter(|node| wants_seat(node) && node.seat.is_none() && alive.contains(&node.id));
     waiting.min_by_key(|node| node.failed_joins).map(|node| Step::AddLearner(node.id.clone()))
+}
+
+/// Once for each restore: `founder` is etcd's only member, whatever the restored records say.
+pub fn after_restore(records: &Records, founder: &NodeRecord) -> Option<Change> {
+    let restore = founder
+        .seat
+        .as_ref()
+        .map(|seat| seat.restore)
+        .filter(|it| *it != 0 && !records.restores.contains(it))?;
+    let mut own = records.nodes.get(&founder.id).map_or_else(|| founder.clone(), |known| (**known).clone());
+    own.roles = BTreeSet::from_iter(own.roles.iter().chain(&founder.roles).cloned()).into_iter().collect();
+    (own.seat, own.state) = (founder.seat.clone(), founder.state);
+    let others = records.nodes.values().filter(|node| node.seat.is_some() && node.id != founder.id);
+    let nodes = others.map(|node| NodeRecord { seat: None, ..(**node).clone() }).chain([own]);
+    let edits = nodes.map(|node| Edit::Node(node.into())).chain([Edit::Restored(restore)]).collect();
+    Some(Change { edits, event: Some("restored the cluster".into()) })
 }
 
 #[cfg(test)]

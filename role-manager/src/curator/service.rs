@@ -17,7 +17,7 @@ use super::kubernetes::rules::{is_worker, put_bundle};
 use super::records::{Change, Edit, Records};
 use super::rules::{self, Ruling};
 use super::store::closed;
-use super::{Curator, enrolment, now, steward};
+use super::{Curator, backup, enrolment, now, steward};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -130,6 +130,16 @@ impl cluster_server::Cluster for Service {
         self.change(&request, |records| Ok(Change::of(Edit::Settings(records.settings), event.clone())))
             .await?;
         answer(v1::Kubeconfig { authority, identity })
+    }
+
+    type BackupStream = backup::Pieces;
+
+    async fn backup(&self, request: Request<v1::BackupOrder>) -> Answer<Self::BackupStream> {
+        answer(if request.get_ref().scheduled {
+            backup::latest_scheduled().await?
+        } else {
+            backup::fresh(&self.0).await?
+        })
     }
 
     async fn put_bundle(&self, request: Request<v1::Bundle>) -> Answer<v1::Outcome> {

@@ -16,6 +16,8 @@ use super::seating::{Situation, Step, is_settled, next_step};
 use super::store::Open;
 
 const PAUSE: Duration = Duration::from_millis(500);
+/// Between looks at a cluster with nothing to do.
+const REST: Duration = Duration::from_secs(4);
 pub const WHO: &str = "the curator";
 /// A smaller file is not worth the pause that defragmenting it costs.
 const WORTH_DEFRAGMENTING: i64 = 8 << 20;
@@ -90,6 +92,10 @@ pub async fn seat_members(curator: Arc<Curator>) -> Result<()> {
         learner_since =
             learner.map(|id| learner_since.filter(|(known, _)| *known == id).unwrap_or((id, Instant::now())));
         if is_settled(records, &members) {
+            let mut opens = curator.store.open.subscribe();
+            let changed =
+                opens.wait_for(|now| now.as_ref().is_none_or(|now| now.records.revision != records.revision));
+            let _ = timeout(REST, changed).await;
             continue;
         }
         let survey = curator.survey(&open).await;
@@ -120,7 +126,9 @@ pub async fn seat_members(curator: Arc<Curator>) -> Result<()> {
 pub async fn keep_etcd_small(curator: Arc<Curator>) -> Result<()> {
     let mut mark: Option<(i64, Instant)> = None;
     loop {
-        sleep(3 * PAUSE).await;
+        let interval =
+            curator.store.current().map_or(REST, |open| open.records.settings.compaction_interval.0);
+        sleep(interval.min(REST)).await;
         let Some(open) = curator.leading().await else { continue };
         let Open { etcd, records } = &open;
         let revision = etcd.status().await.map_err(plain)?.header.unwrap_or_default().revision;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use ashlar_api::etcd::{Pair, Span};
 use ashlar_api::prost::Message;
 use ashlar_api::tonic::Status;
-use ashlar_api::v1::{Event, Head};
+use ashlar_api::v1::{Event, Head, NodeRecord};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -18,6 +18,7 @@ use super::etcd::{Etcd, below};
 use super::now;
 use super::records::{Change, Edit, FORMAT, HEAD, PREFIX, Records};
 use super::rules::Ruling;
+use super::seating::after_restore;
 
 const EVENTS: &str = "/ashlar/events/";
 const KEPT_EVENTS: u64 = 10_000;
@@ -84,7 +85,12 @@ async fn head_revision(etcd: &Etcd) -> Result<i64, Status> {
 
 impl Store {
     /// Keeps the records open for as long as `etcd` serves. An empty cluster gets the `seed`, if there is one.
-    pub async fn follow(&self, etcd: Etcd, seed: Option<(&str, Change)>) -> Result<()> {
+    pub async fn follow(
+        &self,
+        etcd: Etcd,
+        seed: Option<(&str, Change)>,
+        founder: Option<&NodeRecord>,
+    ) -> Result<()> {
         struct Closing<'a>(&'a Store);
         impl Drop for Closing<'_> {
             fn drop(&mut self) {
@@ -97,6 +103,9 @@ impl Store {
         let (all, mut records) = (etcd.read(below(PREFIX)).await?, Records::default());
         all.pairs.iter().try_for_each(|pair| take(&mut records, pair, false))?;
         ensure!(records.revision > 0, "etcd holds no cluster");
+        if let Some((founder, change)) = founder.and_then(|it| Some((it, after_restore(&records, it)?))) {
+            return Ok(commit(&etcd, &records, &founder.id, &change).await.map(drop)?);
+        }
         let mut watch = etcd.watch(below(PREFIX), all.header.unwrap_or_default().revision + 1).await?;
         drop(all);
         let _closing = Closing(self);

@@ -1,12 +1,15 @@
 //! `ashlar cluster`: operates a cluster through its curators.
 
+mod backup;
 mod contact;
 mod documents;
 mod enrol;
 mod kubernetes;
 mod local;
+mod rollout;
 mod selector;
 mod show;
+mod update;
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -73,6 +76,14 @@ enum Action {
     Apply(kubernetes::Apply),
     /// List the bundles, and how each stands
     Bundles,
+    /// Take the nodes through an update, a few at a time. Run it again to go on after a stop
+    Update(update::Update),
+    /// Save etcd's data and the cluster's keys, encrypted to the recovery key
+    Backup(backup::Backup),
+    /// Rebuild a cluster that has lost its quorum for good, from a backup or from one member
+    Restore(backup::Restore),
+    /// After a restore: tell the nodes that are still silent where the curators are
+    Rejoin,
     /// Drop a node's roles, and have it destroy its state and power off
     Decommission {
         node: String,
@@ -171,6 +182,10 @@ async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
         }
         Action::Kubeconfig(kubeconfig) => return kubeconfig.run(context, open().await?).await,
         Action::Apply(apply) => return apply.run(context, &reach).await,
+        Action::Update(update) => return update.run(context, &reach).await,
+        Action::Backup(backup) => return backup.run(context, open().await?).await,
+        Action::Restore(restore) => return restore.run(context, &reach).await,
+        Action::Rejoin => return backup::rejoin(context, &reach).await,
         Action::Bundles => return kubernetes::bundles(context, open().await?).await,
         Action::Config(config) => return configure(context, open().await?, config).await,
         Action::Role(Role::Add { node, names }) => (node, Wish::AddRoles(Names { names })),

@@ -11,6 +11,7 @@ use ashlar_image_builder::examine::{self, Outcome, Trusted};
 use ashlar_image_builder::progress::Silent;
 use serde_json::json;
 
+pub(super) use self::show::package_line;
 use super::Context;
 
 #[derive(clap::Subcommand)]
@@ -19,6 +20,14 @@ pub enum Command {
     Inspect {
         /// A disk image, qcow2 file, installer, ISO, UKI, netboot folder or disk
         file: PathBuf,
+    },
+    /// Show what differs between two images: packages, files and size
+    Diff {
+        /// A disk image, update, qcow2 file, installer, ISO or netboot folder
+        #[arg(value_name = "A")]
+        before: PathBuf,
+        #[arg(value_name = "B")]
+        after: PathBuf,
     },
     /// Check every signature and hash in an image
     Verify {
@@ -38,6 +47,14 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
                 serde_json::to_string_pretty(&report)?
             } else {
                 show::report(&report)
+            })?;
+        }
+        Command::Diff { before, after } => {
+            let found = examine::diff(&before, &after)?;
+            print(&if context.json {
+                serde_json::to_string_pretty(&found)?
+            } else {
+                show::difference(&found)
             })?;
         }
         Command::Verify { file, key } => {

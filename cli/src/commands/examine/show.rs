@@ -2,7 +2,7 @@
 
 use ashlar_formats::text::printable;
 use ashlar_formats::units::ByteSize;
-use ashlar_image_builder::examine::{Check, Outcome, Report, Usage};
+use ashlar_image_builder::examine::{Change, Check, Difference, Outcome, Report, Usage};
 
 /// Rows in columns, indented under `title` if there is one. Nothing if there are no rows.
 fn table<const N: usize>(title: Option<&str>, rows: impl IntoIterator<Item = [String; N]>) -> Option<String> {
@@ -102,4 +102,45 @@ pub fn checks(checks: &[Check]) -> String {
         [outcome.into(), check.what.clone(), check.detail.clone()]
     };
     table(None, checks.iter().map(row)).unwrap_or_default()
+}
+
+fn mark<T>(change: &Change<T>) -> char {
+    match (&change.before, &change.after) {
+        (None, _) => '+',
+        (_, None) => '-',
+        _ => '~',
+    }
+}
+
+pub fn package_line(change: &Change<String>) -> String {
+    let versions: Vec<_> = change.before.iter().chain(&change.after).map(String::as_str).collect();
+    printable(&format!("{} {} {}", mark(change), change.name, versions.join(" -> "))).into()
+}
+
+pub fn difference(Difference { before, after, packages, files }: &Difference) -> String {
+    let sizes = |old: u64, new: u64| {
+        format!("{} -> {} ({:+} bytes)", ByteSize(old), ByteSize(new), i128::from(new) - i128::from(old))
+    };
+    let mut lines = vec![
+        format!("{} {} -> {} {}", before.name, before.version, after.name, after.version),
+        format!("root  {}", sizes(before.root_size, after.root_size)),
+        format!("UKI   {}", sizes(before.uki_size, after.uki_size)),
+        String::new(),
+        format!("Packages: {} differ", packages.len()),
+    ];
+    lines.extend(packages.iter().map(package_line));
+    lines.extend([String::new(), format!("Files: {} differ", files.len())]);
+    lines.extend(files.iter().map(|change| {
+        let how = match (&change.before, &change.after) {
+            (Some(old), Some(new)) if old.sha256 != new.sha256 => sizes(old.size, new.size),
+            (Some(old), Some(new)) => {
+                let [old, new] =
+                    [old, new].map(|it| format!("{:04o} {}:{}", it.mode & 0o7777, it.owner[0], it.owner[1]));
+                format!("{old} -> {new}")
+            }
+            (old, new) => ByteSize(old.iter().chain(new).map(|it| it.size).sum()).to_string(),
+        };
+        format!("{} {}  {how}", mark(change), change.name)
+    }));
+    lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }

@@ -12,6 +12,7 @@ mod status;
 mod storage;
 mod support;
 pub(super) mod terminal;
+pub(super) mod update;
 
 use std::process::ExitCode;
 
@@ -48,6 +49,10 @@ pub enum Action {
     Reboot(Target),
     /// Stop the services and power off
     Poweroff(Target),
+    /// Write a new version to the idle slot, reboot, and wait until the node keeps it or goes back
+    Update(update::Update),
+    /// Go back to the previous version, and wait for the result
+    Rollback(update::Rollback),
     /// Change the node config, without a reboot. A change that cuts you off is undone after a minute
     Apply(apply::Apply),
     /// Open a locked volume with its recovery key, and seal it anew
@@ -90,6 +95,8 @@ async fn act(context: &Context, action: Action) -> Result<()> {
         Action::Poweroff(target) => shut_down(context, &target, v1::Power::Off).await,
         Action::Apply(apply) => apply.run(context).await,
         Action::Unlock(unlock) => unlock.run(context).await,
+        Action::Update(update) => update.run(context).await,
+        Action::Rollback(rollback) => rollback.run(context).await,
         Action::Reseal(reseal) => reseal.run(context).await,
         Action::RecoveryKey(show) => show.run(context).await,
         Action::Repair(repair) => repair.run(context).await,

@@ -39,6 +39,15 @@ pub fn describe(answer: &NodeStatus) -> Result<Vec<String>> {
     let warnings =
         status.storage.warnings.iter().chain(&status.network.problems).chain(&status.config.warnings);
     lines.extend(warnings.map(|warning| format!("warning: {warning}")));
+    let update = &status.update;
+    lines
+        .extend(update.on_trial.iter().map(|lacking| format!("update: this version is on trial: {lacking}")));
+    lines
+        .extend(update.staged.iter().map(|version| format!("update: the next boot tries version {version}")));
+    if let Some((last, why)) = update.last.as_ref().and_then(|last| Some((last, last.failure.as_ref()?))) {
+        lines.push(format!("update: rolled back from version {}: {why}", last.version));
+        lines.extend(last.log.iter().map(|line| format!("  {line}")));
+    }
     lines.push(String::new());
     lines.extend(columns(&facts(&status, answer)));
     table(
@@ -70,6 +79,12 @@ fn list(items: &[impl ToString]) -> String {
 fn facts(status: &Status, answer: &NodeStatus) -> Vec<[String; 2]> {
     let Status { boot, config, storage, clock, .. } = status;
     let place = boot.slot.map_or(boot.mode.name().into(), |slot| format!("slot {slot:?}"));
+    let place = place
+        + &status
+            .update
+            .previous
+            .as_ref()
+            .map_or(String::new(), |it| format!(", with version {it} in the other"));
     let secure = if boot.secure_boot { "on" } else { "off" };
     let minutes = answer.uptime_ms / 60_000;
     let up = format!("up {}d {}h {}m", minutes / 1440, minutes / 60 % 24, minutes % 60);

@@ -15,15 +15,17 @@ use ashlar_image_builder::project::{self, Built, Guest, Options};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::Context;
+use super::examine::package_line;
 use crate::guest;
 use crate::report::Steps;
 
-const FORMATS: [(&str, Format, &str); 5] = [
+const FORMATS: [(&str, Format, &str); 6] = [
     ("disk", Format::Disk, "NAME.raw, a disk that is ready to boot"),
     ("qcow2", Format::Qcow2, "NAME.qcow2, the same for libvirt, Proxmox and OpenStack"),
     ("installer", Format::Installer, "NAME-installer.raw, for a USB stick"),
     ("iso", Format::Iso, "NAME.iso, the installer as a CD"),
     ("netboot", Format::Netboot, "netboot/, for PXE and HTTP boot"),
+    ("update", Format::Update, "NAME.update, for `ashlar node update`"),
 ];
 
 #[derive(clap::Subcommand)]
@@ -51,6 +53,12 @@ pub enum Command {
         /// Use only what is in the cache
         #[arg(long)]
         offline: bool,
+    },
+    /// Write ashlar.lock without building, and show which packages changed
+    Lock {
+        /// Move every package to its newest version
+        #[arg(long)]
+        update: bool,
     },
     /// Show what this machine lacks, and the command that installs it
     Doctor,
@@ -81,6 +89,16 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
                 let state = if built.fresh { "is up to date" } else { "is built" };
                 eprintln!("{} {} {state}", built.name, built.version);
                 built.outputs.iter().try_for_each(|output| writeln!(stdout(), "{}", shown(output)))?;
+            }
+        }
+        Command::Lock { update } => {
+            let changes = project::lock(&context.dir, update, &Steps::default())?;
+            match (context.json, changes.is_empty()) {
+                (true, _) => writeln!(stdout(), "{}", serde_json::to_string_pretty(&changes)?)?,
+                (false, true) => eprintln!("no package has changed"),
+                (false, false) => {
+                    changes.iter().try_for_each(|change| writeln!(stdout(), "{}", package_line(change)))?
+                }
             }
         }
         Command::Doctor => return doctor::run(context),

@@ -22,7 +22,7 @@ use ashlar_formats::verity::Root;
 use sha2::{Digest, Sha256};
 
 use self::layout::{BLOCK, Superblock};
-pub use self::reader::Reader;
+pub use self::reader::{Description, Reader};
 use crate::contents::Compression;
 use crate::progress::Progress;
 use crate::tree::Tree;

@@ -1,11 +1,13 @@
 //! Reads back a root that the writer beside it made. The bytes are not trusted.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
+use ashlar_formats::update::steps;
 use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
 
 use super::codec;
 use super::layout::{self, BLOCK, DIRENT_SIZE, INDEX_ENTRY_SIZE, MAP_HEADER_SIZE, SLOT, SUPERBLOCK_OFFSET};
@@ -13,6 +15,7 @@ use crate::contents::Compression;
 
 /// The largest file or folder that is read.
 const LARGEST: u64 = 64 << 20;
+const FOLDER: u64 = 0o040_000;
 const LONGEST_PATH: usize = 4096;
 
 pub struct Reader<D> {
@@ -30,7 +33,21 @@ pub struct FileSize {
     pub stored: u64,
 }
 
+/// All that makes one entry differ from another.
+#[derive(Debug, PartialEq, serde::Serialize)]
+pub struct Description {
+    pub size: u64,
+    /// With its type, as `stat` gives it.
+    pub mode: u64,
+    pub owner: [u64; 2],
+    /// Of its capabilities and its data, or a link's target.
+    pub sha256: String,
+}
+
 struct Inode {
+    mode: u64,
+    owner: [u64; 2],
+    attributes: u64,
     data_layout: u16,
     file_type: u64,
     size: u64,
@@ -72,6 +89,10 @@ impl<D: Read + Seek> Reader<D> {
         let attributes =
             Some(number(&bytes[2..4])).filter(|&units| units > 0).map_or(0, |units| 8 + units * 4);
         Ok(Inode {
+            mode: number(&bytes[4..6]),
+            owner: if is_long { [24..28, 28..32] } else { [24..26, 26..28] }
+                .map(|place| number(&bytes[place])),
+            attributes,
             data_layout: (bytes[0] >> 1 & 7).into(),
             file_type: number(&bytes[4..6]) & 0o170_000,
             size: number(if is_long { &bytes[8..16] } else { &bytes[8..12] }),
@@ -82,24 +103,32 @@ impl<D: Read + Seek> Reader<D> {
 
     fn data(&mut self, inode: &Inode) -> Result<Vec<u8>> {
         ensure!(inode.size <= LARGEST, "a file is too large to show");
-        match inode.data_layout {
-            layout::PLAIN => self.bytes(inode.blocks * BLOCK as u64, inode.size),
-            layout::INLINE => self.bytes(inode.end, inode.size),
-            layout::COMPRESSED => self.expand(inode),
-            other => bail!("an inode has layout {other}, which `ashlar build` does not write"),
-        }
+        let mut bytes = Vec::new();
+        self.each_part(inode, &mut |part| bytes.extend(part))?;
+        Ok(bytes)
     }
 
-    fn expand(&mut self, inode: &Inode) -> Result<Vec<u8>> {
+    fn each_part(&mut self, inode: &Inode, take: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
+        let start = match inode.data_layout {
+            layout::PLAIN => inode.blocks * BLOCK as u64,
+            layout::INLINE => inode.end,
+            layout::COMPRESSED => return self.expand(inode, take),
+            other => bail!("an inode has layout {other}, which `ashlar build` does not write"),
+        };
+        steps(start..start.saturating_add(inode.size))
+            .try_for_each(|step| self.bytes(step.start, step.end - step.start).map(&mut *take))
+    }
+
+    fn expand(&mut self, inode: &Inode, take: &mut dyn FnMut(Vec<u8>)) -> Result<()> {
         let index_size = inode.size.div_ceil(BLOCK as u64) * INDEX_ENTRY_SIZE as u64;
         let index = self.bytes(inode.end.next_multiple_of(8) + MAP_HEADER_SIZE as u64, index_size)?;
-        let (size, mut bytes) = (usize::try_from(inode.size)?, Vec::new());
+        let size = usize::try_from(inode.size)?;
         let chunk_size = usize::from(codec::chunk_blocks(self.compression)) * BLOCK;
-        while bytes.len() < size {
-            let entries = &index[bytes.len() / BLOCK * INDEX_ENTRY_SIZE..];
-            let (start, length) = (number(&entries[4..8]) * BLOCK as u64, chunk_size.min(size - bytes.len()));
+        for done in (0..size).step_by(chunk_size) {
+            let entries = &index[done / BLOCK * INDEX_ENTRY_SIZE..];
+            let (start, length) = (number(&entries[4..8]) * BLOCK as u64, chunk_size.min(size - done));
             if number(&entries[..2]) != u64::from(layout::HEAD) {
-                bytes.extend(self.bytes(start, length as u64)?);
+                take(self.bytes(start, length as u64)?);
                 continue;
             }
             let follower =
@@ -107,9 +136,9 @@ impl<D: Read + Seek> Reader<D> {
             let blocks = follower.map_or(1, |entry| number(&entry[4..6]) % u64::from(layout::BLOCK_COUNT));
             let packed = self.bytes(start, blocks * BLOCK as u64)?;
             let padding = packed.iter().take_while(|&&byte| byte == 0).count();
-            bytes.extend(codec::expand(self.compression, &packed[padding..], length)?);
+            take(codec::expand(self.compression, &packed[padding..], length)?);
         }
-        Ok(bytes)
+        Ok(())
     }
 
     /// The names and inode numbers in a folder, without "." and "..".
@@ -145,27 +174,55 @@ impl<D: Read + Seek> Reader<D> {
     }
 
     /// Every regular file.
-    pub fn files(&mut self) -> Result<Vec<FileSize>> {
-        let (mut files, mut seen) = (Vec::new(), HashSet::new());
+    fn walk(&mut self) -> Result<Vec<(String, Inode)>> {
+        let (mut all, mut seen) = (Vec::new(), HashSet::new());
         let mut waiting = vec![(String::new(), self.root_number)];
         while let Some((path, inode_number)) = waiting.pop() {
             ensure!(seen.insert(inode_number) && path.len() <= LONGEST_PATH, "its folders form a loop");
             let inode = self.inode(inode_number)?;
+            if inode.file_type == FOLDER {
+                waiting.extend(
+                    self.children(&inode)?.into_iter().map(|(name, n)| (format!("{path}/{name}"), n)),
+                );
+            }
+            all.push((path, inode));
+        }
+        Ok(all)
+    }
+
+    pub fn files(&mut self) -> Result<Vec<FileSize>> {
+        let size = |(path, inode): (String, Inode)| {
             let stored = if inode.data_layout == layout::COMPRESSED {
                 inode.blocks * BLOCK as u64
             } else {
                 inode.size
             };
-            match inode.file_type {
-                0o040_000 => {
-                    waiting.extend(
-                        self.children(&inode)?.into_iter().map(|(name, n)| (format!("{path}/{name}"), n)),
-                    );
-                }
-                0o100_000 => files.push(FileSize { path, size: inode.size, stored }),
-                _ => {}
-            }
+            FileSize { path, size: inode.size, stored }
+        };
+        Ok(self.walk()?.into_iter().filter(|(_, inode)| inode.file_type == 0o100_000).map(size).collect())
+    }
+
+    /// Every file, link and folder, by path. A folder does not change with what is in it.
+    pub fn describe_all(&mut self) -> Result<BTreeMap<String, Description>> {
+        let mut all = BTreeMap::new();
+        for (path, inode) in self.walk()? {
+            let mut hash =
+                Sha256::new_with_prefix(self.bytes(inode.end - inode.attributes, inode.attributes)?);
+            let size = if inode.file_type == FOLDER {
+                0
+            } else {
+                self.each_part(&inode, &mut |part| hash.update(part)).map(|()| inode.size)?
+            };
+            all.insert(
+                path,
+                Description {
+                    size,
+                    mode: inode.mode,
+                    owner: inode.owner,
+                    sha256: hex::encode(hash.finalize()),
+                },
+            );
         }
-        Ok(files)
+        Ok(all)
     }
 }

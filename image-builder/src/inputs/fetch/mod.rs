@@ -43,8 +43,12 @@ struct Wanted<'a> {
 
 impl Fetcher<'_> {
     pub fn run(&self) -> Result<Lock> {
+        self.run_from(Lock::read(&self.plan.dir)?)
+    }
+
+    /// With no `old` lock, every package is chosen anew.
+    pub(crate) fn run_from(&self, old: Option<Lock>) -> Result<Lock> {
         let wanted = self.wanted();
-        let old = Lock::read(&self.plan.dir)?;
         if self.locked && old.is_none() {
             bail!("there is no {}; build once without --locked to make it", lock::FILE);
         }

@@ -1,0 +1,135 @@
+//! The order of a rolling update, and what forbids one. Pure functions.
+
+use anyhow::{Result, ensure};
+use ashlar_api::v1::{NodeEntry, NodeRecord};
+use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
+
+/// How many minor versions a kubelet may be behind an API server.
+const KUBELET_LAG: u32 = 3;
+
+fn is_controller(node: &NodeRecord) -> bool {
+    node.roles.iter().any(|role| role == KUBERNETES_CONTROLLER)
+}
+
+/// Controllers and then the other consensus members, each alone; then the rest, `together` at a time.
+pub fn batches(mut nodes: Vec<NodeEntry>, together: usize) -> Vec<Vec<NodeRecord>> {
+    // The leader goes last of its kind, to save elections.
+    nodes.sort_by_key(|node| (!node.record.as_ref().is_some_and(is_controller), node.leader));
+    let records = nodes.into_iter().filter_map(|node| node.record);
+    let (alone, rest): (Vec<_>, Vec<_>) =
+        records.partition(|node| node.seat.is_some() || is_controller(node));
+    alone.chunks(1).chain(rest.chunks(together)).map(Into::into).collect()
+}
+
+/// Whether etcd still has its quorum while `id` is down.
+pub fn keeps_quorum(nodes: &[NodeEntry], id: &str) -> bool {
+    let is_voter = |node: &&NodeEntry| node.record.iter().flat_map(|it| &it.seat).any(|seat| seat.voter);
+    let stays = |node: &&NodeEntry| {
+        node.healthy
+            && node
+                .record
+                .as_ref()
+                .is_some_and(|it| it.id != id && it.report.as_ref().is_some_and(|it| it.ready))
+    };
+    let voters = || nodes.iter().filter(is_voter);
+    voters().all(|node| node.record.as_ref().is_none_or(|it| it.id != id))
+        || 2 * voters().filter(stays).count() > voters().count()
+}
+
+fn minor(version: &str) -> Option<u32> {
+    version.strip_prefix("1.")?.split('.').next()?.parse().ok()
+}
+
+/// Kubernetes's version skew policy, for moving the `chosen` nodes to `new`.
+pub fn check_skew(nodes: &[NodeRecord], chosen: impl Fn(&NodeRecord) -> bool, new: &str) -> Result<()> {
+    let Some(to) = minor(new) else { return Ok(()) };
+    let known = nodes.iter().filter(|node| node.pod_subnet != 0);
+    let known: Vec<_> =
+        known.filter_map(|node| Some((node, minor(&node.report.as_ref()?.kubernetes)?))).collect();
+    let after = |(node, now): &(&NodeRecord, u32)| if chosen(node) { to } else { *now };
+    for controller @ (node, now) in known.iter().filter(|(node, _)| is_controller(node)) {
+        let (id, api) = (&node.id, after(controller));
+        ensure!(
+            (*now..=now + 1).contains(&api),
+            "{id} runs Kubernetes 1.{now}, and an API server may only move up, by one minor version; update to 1.{} first",
+            now + 1
+        );
+        for other @ (node, now) in &known {
+            let other_id = &node.id;
+            // Controllers go first, so the other is met at both of its versions.
+            let (oldest, lag) = (after(other).min(*now), if is_controller(node) { 1 } else { KUBELET_LAG });
+            ensure!(
+                oldest + lag >= api,
+                "{other_id} would be at Kubernetes 1.{oldest} beside 1.{api} on {id}; update it first"
+            );
+            ensure!(
+                is_controller(node) || after(other) <= api,
+                "{other_id} would have a newer Kubernetes than the controller {id}; update the controllers too"
+            );
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use ashlar_api::v1::{Report, Seat};
+
+    use super::*;
+
+    /// Its id begins with c for a controller, m for another member and w for a worker.
+    fn node(id: &str, minor: u32) -> NodeEntry {
+        let record = NodeRecord {
+            id: id.into(),
+            roles: Vec::from_iter(id.starts_with('c').then(|| KUBERNETES_CONTROLLER.into())),
+            seat: (!id.starts_with('w')).then(|| Seat { voter: true, ..Seat::default() }),
+            report: Some(Report { kubernetes: format!("1.{minor}.2"), ready: true, ..Report::default() }),
+            pod_subnet: 1,
+            ..NodeRecord::default()
+        };
+        NodeEntry { record: Some(record), healthy: true, leader: id == "c1", ..NodeEntry::default() }
+    }
+
+    #[test]
+    fn members_go_alone_and_controllers_first() {
+        let nodes = ["w1", "m1", "c1", "w2", "c2", "w3"].map(|id| node(id, 34)).into();
+        let ids = batches(nodes, 2)
+            .into_iter()
+            .map(|batch| String::from_iter(batch.into_iter().map(|node| node.id)));
+        assert_eq!(ids.collect::<Vec<_>>(), ["c2", "c1", "m1", "w1w2", "w3"]);
+    }
+
+    #[test]
+    fn a_member_goes_down_only_if_a_majority_stays() {
+        let mut nodes = ["c1", "m1", "m2", "w1"].map(|id| node(id, 34));
+        assert!(keeps_quorum(&nodes, "c1") && !keeps_quorum(&nodes[1..], "m1"));
+        nodes[2].healthy = false;
+        assert_eq!(["c1", "m2", "w1"].map(|id| keeps_quorum(&nodes, id)), [false, true, true]);
+    }
+
+    #[test]
+    fn the_skew_policy_holds_at_every_step() {
+        for (minors, chosen, new, said) in [
+            ([34, 34, 34], "cw", "1.35.0", None),
+            ([35, 34, 34], "cw", "1.35.0", None),
+            ([34, 34, 34], "w", "1.33.0", None),
+            ([34, 34, 34], "cw", "1.36.0", Some("update to 1.35 first")),
+            ([34, 34, 34], "cw", "1.33.0", Some("may only move up")),
+            ([34, 34, 34], "w", "1.35.0", Some("update the controllers too")),
+            ([34, 34, 31], "cw", "1.35.0", Some("w1 would be at Kubernetes 1.31")),
+        ] {
+            let nodes: Vec<_> = ["c1", "c2", "w1"]
+                .iter()
+                .zip(minors)
+                .flat_map(|(id, minor)| node(id, minor).record)
+                .collect();
+            let error =
+                check_skew(&nodes, |node| chosen.contains(&node.id[..1]), new).err().map(|it| it.to_string());
+            assert_eq!(
+                error.as_ref().map(|error| error.contains(said.unwrap())),
+                said.map(|_| true),
+                "{error:?}"
+            );
+        }
+    }
+}

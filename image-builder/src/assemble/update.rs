@@ -1,0 +1,40 @@
+//! The update file.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use anyhow::Result;
+use ashlar_formats::disk::SLOT_A_START;
+use ashlar_formats::image::ImageInfo;
+use ashlar_formats::release::{Blob, ESP_LOADER};
+use ashlar_formats::signed::Envelope;
+use ashlar_formats::update::{self, Header};
+
+use super::boot_files::BootFiles;
+use super::disk;
+use crate::keys::Keys;
+
+/// `system` is the disk that the root was written to.
+pub fn write(file: &File, info: &ImageInfo, boot: &BootFiles, keys: &Keys, system: &File) -> Result<()> {
+    let (release, uki) = (&boot.release, boot.uki());
+    let pieces = update::pieces(uki, release.uki.size).into_iter();
+    let mut header = Header {
+        format: update::FORMAT,
+        name: release.name.clone(),
+        version: release.version.clone(),
+        kubernetes: info.kubernetes.clone(),
+        root: release.root,
+        index: Blob::of(&[]),
+        uki: release.uki,
+        uki_pieces: pieces.map(|piece| Blob::of(&uki[piece.start as usize..piece.end as usize])).collect(),
+        loader: release.loader,
+    };
+    let index = header.index_place();
+    header.index = update::hash_range(system, SLOT_A_START + index.start..SLOT_A_START + index.end)?;
+    let start = update::file_start(&Envelope::sign(&header, &keys.release)?);
+    let base = start.len() as u64;
+    file.write_all_at(&start, 0)?;
+    disk::copy_root(system, boot, file, base)?;
+    file.write_all_at(uki, base + header.uki_place().start)?;
+    Ok(file.write_all_at(boot.files[ESP_LOADER].as_ref(), base + header.loader_place().start)?)
+}

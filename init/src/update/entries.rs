@@ -1,0 +1,293 @@
+//! The UKIs on the ESP, and the record of attempts beside them. Each step leaves a machine that boots.
+//!
+//! The boot loader starts the highest number that has tries left, and counts a try by renaming the file:
+//! `ashlar-5+2.efi`, `ashlar-5+1-1.efi`, `ashlar-5+0-2.efi`. One that is kept is `ashlar-5.efi`. The names
+//! decide what boots. The record only says which version a number is, and how the last attempt ended.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+
+use anyhow::{Context, Result, ensure};
+use ashlar_formats::fat::editor::{Contents, Device, Editor};
+use ashlar_formats::release::{Blob, ESP_FALLBACK_LOADER, ESP_LOADER};
+use ashlar_formats::units::Span;
+use ashlar_formats::update::{Header, Outcome, UpdateStatus, hash_range, read_range};
+use serde::{Deserialize, Serialize};
+
+use super::health::Baseline;
+
+const FOLDER: &str = "EFI/Linux";
+const RECORD: &str = "ashlar/updates.json";
+const NEXT_LOADER: &str = "ashlar/next-loader.efi";
+/// A second, so that one power cut does not cost an update.
+const TRIES: u32 = 2;
+const LARGEST_FILE: u64 = 4 << 20;
+const DEFAULT_TIMEOUT: Span = Span::seconds(600);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub number: u64,
+    /// None for one that is kept.
+    tries_left: Option<u32>,
+    pub path: String,
+}
+
+impl Entry {
+    pub fn parse(name: &str) -> Option<Self> {
+        let lower = name.to_ascii_lowercase();
+        let stem = lower.strip_prefix("ashlar-")?.strip_suffix(".efi")?;
+        let (number, tries_left) = match stem.split_once('+') {
+            Some((number, counts)) => (number, Some(counts.split('-').next()?.parse().ok()?)),
+            None => (stem, None),
+        };
+        Some(Self {
+            number: number.parse::<u32>().ok()?.into(),
+            tries_left,
+            path: format!("{FOLDER}/{name}"),
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u64,
+    pub version: String,
+    pub health_timeout: Span,
+    #[serde(default)]
+    pub baseline: Baseline,
+    /// Set by the trial itself when it gives up.
+    #[serde(default)]
+    pub failure: Option<String>,
+}
+
+/// Versions on both sides of an update read it, so fields are only ever added, and what cannot be read is
+/// taken as empty.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    format: u32,
+    versions: BTreeMap<u64, String>,
+    attempt: Option<Attempt>,
+    last: Option<Outcome>,
+}
+
+pub struct Entries<'a, D> {
+    editor: Editor<'a, D>,
+    record: Record,
+    /// The number and the version that this boot runs.
+    running: (u64, &'a str),
+}
+
+impl<'a, D: Device> Entries<'a, D> {
+    pub fn open(esp: &'a D, running: (u64, &'a str)) -> Result<Self> {
+        let mut entries = Self { editor: Editor::open(esp)?, record: Record::default(), running };
+        entries.record =
+            entries.read(RECORD)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+        Ok(entries)
+    }
+
+    fn read(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        let file = self.editor.file(path)?.filter(|file| file.size <= LARGEST_FILE);
+        Ok(file.map(|file| read_range(&file, 0..file.size)).transpose()?)
+    }
+
+    fn write(&mut self, path: &str, bytes: &[u8]) -> Result<()> {
+        Ok(self.editor.put(path, (bytes, bytes.len() as u64), is(Blob::of(bytes)))?)
+    }
+
+    fn save(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        self.record.versions.insert(self.running.0, self.running.1.into());
+        let present = self.all()?;
+        self.record.versions.retain(|number, _| present.iter().any(|entry| entry.number == *number));
+        self.record.format = 1;
+        change(&mut self.record);
+        self.write(RECORD, &serde_json::to_vec(&self.record)?)
+    }
+
+    fn all(&self) -> Result<Vec<Entry>> {
+        Ok(self.editor.names(FOLDER)?.iter().filter_map(|name| Entry::parse(name)).collect())
+    }
+
+    fn remove(&mut self, goes: impl Fn(&Entry) -> bool) -> Result<()> {
+        Ok(self
+            .all()?
+            .iter()
+            .filter(|entry| goes(entry))
+            .try_for_each(|entry| self.editor.remove(&entry.path))?)
+    }
+
+    pub fn own(&self) -> Result<Entry> {
+        let own = self.all()?.into_iter().filter(|entry| entry.number == self.running.0);
+        own.min_by_key(|entry| entry.tries_left)
+            .context("the UKI that was booted is no longer on the ESP; reboot")
+    }
+
+    /// Another that was kept.
+    pub fn previous(&self) -> Result<Option<Entry>> {
+        let kept =
+            self.all()?.into_iter().filter(|it| it.number != self.running.0 && it.tries_left.is_none());
+        Ok(kept.max_by_key(|entry| entry.number))
+    }
+
+    fn staged(&self) -> Result<Option<Entry>> {
+        Ok(self
+            .all()?
+            .into_iter()
+            .find(|it| it.number != self.running.0 && it.tries_left.is_some_and(|left| left > 0)))
+    }
+
+    fn version(&self, entry: &Entry) -> String {
+        self.record.versions.get(&entry.number).cloned().unwrap_or_else(|| "unknown".into())
+    }
+
+    /// The attempt that this boot is, until it is kept.
+    pub fn trial(&self) -> Result<Option<Attempt>> {
+        let (number, version) = self.running;
+        let recorded = self.record.attempt.clone().filter(|attempt| attempt.number == number);
+        let unrecorded = || Attempt {
+            number,
+            version: version.into(),
+            health_timeout: DEFAULT_TIMEOUT,
+            baseline: Baseline::default(),
+            failure: None,
+        };
+        Ok(self.own()?.tries_left.map(|_| recorded.unwrap_or_else(unrecorded)))
+    }
+
+    pub fn status(&self) -> Result<UpdateStatus> {
+        let (staged, trial) = (self.staged()?, self.trial()?);
+        Ok(UpdateStatus {
+            number: staged.as_ref().map(|entry| entry.number).or(trial.as_ref().map(|trial| trial.number)),
+            staged: staged.map(|entry| self.version(&entry)),
+            on_trial: trial.map(|_| "it has just started".into()),
+            previous: self.previous()?.map(|entry| self.version(&entry)),
+            last: self.record.last.clone(),
+            in_cluster: false,
+        })
+    }
+
+    /// Records how the attempt ended, unless it is still staged or on trial. Writes nothing otherwise.
+    pub fn conclude(&mut self) -> Result<()> {
+        let Some(attempt) = self.record.attempt.clone() else { return Ok(()) };
+        let number = attempt.number;
+        if self.trial()?.is_some() || self.staged()?.is_some_and(|staged| staged.number == number) {
+            return Ok(());
+        }
+        let failure = match self.all()?.iter().any(|entry| entry.number == number) {
+            _ if number == self.running.0 => None,
+            _ if attempt.failure.is_some() => attempt.failure,
+            true => Some(format!(
+                "it was started {TRIES} times, and each time crashed, hung or lost power before it was healthy"
+            )),
+            false => Some("it was cancelled or cut off before it was tried".into()),
+        };
+        // First, so that the reason is not lost with the entry that shows it.
+        self.save(|record| record.attempt.iter_mut().for_each(|attempt| attempt.failure = failure.clone()))?;
+        self.remove(|entry| entry.tries_left.is_some())?;
+        if let Some(loader) = self.read(NEXT_LOADER)?.filter(|_| failure.is_none()) {
+            self.write(ESP_LOADER, &loader)?;
+        }
+        self.editor.remove(NEXT_LOADER)?;
+        let last = Outcome { number, version: attempt.version, failure, log: Vec::new() };
+        self.save(|record| (record.attempt, record.last) = (None, Some(last)))
+    }
+
+    pub fn keep(&mut self) -> Result<()> {
+        let own = self.own()?;
+        if own.tries_left.is_some() {
+            self.editor.rename(&own.path, &format!("ashlar-{}.efi", own.number))?;
+        }
+        self.conclude()
+    }
+
+    /// Has the next boot go back. Says whether there is anything to go back to.
+    pub fn give_up(&mut self, why: &str) -> Result<bool> {
+        let (Some(trial), Some(_)) = (self.trial()?, self.previous()?) else { return Ok(false) };
+        // The reason is worth less than the way back.
+        let _ = self.save(|record| record.attempt = Some(Attempt { failure: Some(why.into()), ..trial }));
+        let number = self.running.0;
+        self.remove(|entry| entry.number == number).map(|()| true)
+    }
+
+    pub fn check_settled(&self) -> Result<()> {
+        let cure = "wait until it is kept, or go back with `ashlar node rollback`";
+        ensure!(self.trial()?.is_none(), "version {} is still on trial; {cure}", self.running.1);
+        Ok(())
+    }
+
+    /// Leaves only the UKI that runs.
+    pub fn clear(&mut self) -> Result<()> {
+        self.check_settled()?;
+        let own = self.own()?;
+        self.remove(|entry| *entry != own)?;
+        self.editor.remove(NEXT_LOADER)?;
+        self.conclude()
+    }
+
+    fn begin(&mut self, version: &str, health_timeout: Span, baseline: Baseline) -> Result<(u64, String)> {
+        let used = self
+            .all()?
+            .into_iter()
+            .map(|entry| entry.number)
+            .chain(self.record.last.as_ref().map(|it| it.number));
+        let number = used.max().unwrap_or_default() + 1;
+        self.save(|record| {
+            record.versions.insert(number, version.into());
+            record.attempt =
+                Some(Attempt { number, version: version.into(), health_timeout, baseline, failure: None });
+        })?;
+        Ok((number, format!("ashlar-{number}+{TRIES}.efi")))
+    }
+
+    /// Copies the boot files from behind the root in `slot`. The UKI's name appears last.
+    pub fn activate(
+        &mut self,
+        mut slot: &File,
+        header: &Header,
+        timeout: Span,
+        baseline: Baseline,
+    ) -> Result<u64> {
+        self.clear()?;
+        let (number, name) = self.begin(&header.version, timeout, baseline)?;
+        let mut files = vec![(format!("{FOLDER}/{name}"), header.uki_place(), header.uki)];
+        if self.read(ESP_LOADER)?.is_none_or(|loader| Blob::of(&loader) != header.loader) {
+            files.insert(0, (NEXT_LOADER.into(), header.loader_place(), header.loader));
+        }
+        for (path, place, blob) in files {
+            slot.seek(SeekFrom::Start(place.start))?;
+            self.editor
+                .put(&path, (slot.take(blob.size), blob.size), is(blob))
+                .with_context(|| format!("cannot write {path}"))?;
+        }
+        Ok(number)
+    }
+
+    /// Tries the previous version as if it were new, so that the node returns if it no longer works.
+    pub fn try_previous(&mut self, timeout: Span, baseline: Baseline) -> Result<(u64, String)> {
+        let previous = self
+            .previous()?
+            .context("there is no earlier version on this node; update to it with --allow-older")?;
+        let version = self.version(&previous);
+        let (number, name) = self.begin(&version, timeout, baseline)?;
+        self.editor.rename(&previous.path, &name)?;
+        Ok((number, version))
+    }
+
+    /// Brings the second copy of the loader up to date, and says whether it was not.
+    pub fn spread_loader(&mut self) -> Result<bool> {
+        let fallback = self.read(ESP_FALLBACK_LOADER)?;
+        let newer = self.read(ESP_LOADER)?.filter(|loader| Some(loader) != fallback.as_ref());
+        newer.map(|loader| self.write(ESP_FALLBACK_LOADER, &loader)).transpose().map(|done| done.is_some())
+    }
+}
+
+fn is<D: Device>(blob: Blob) -> impl FnOnce(&Contents<'_, D>) -> io::Result<()> {
+    move |written| match hash_range(written, 0..written.size)? == blob {
+        true => Ok(()),
+        false => Err(io::Error::other("it does not read back as it should be; check the disk")),
+    }
+}
+
+#[cfg(test)]
+mod tests;

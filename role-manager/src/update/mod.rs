@@ -1,0 +1,252 @@
+//! The role manager's half of an update: it checks the file, fills the idle slot, and hands over to init.
+//!
+//! The node asks for what it lacks, and the client answers, so a call never holds more than one piece.
+
+mod sources;
+mod transfer;
+
+use std::cmp::Ordering;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ashlar_api::secure_boot::Lists;
+use ashlar_api::tonic::{self, Response, Status};
+use ashlar_api::v1::update_server::Update;
+use ashlar_api::v1::{RollbackOrder, UpdateOrder, UpdatePiece, UpdateResult, UpdateStep};
+use ashlar_formats::control::{Power, Request};
+use ashlar_formats::fat::editor::Editor;
+use ashlar_formats::image::ImageInfo;
+use ashlar_formats::release::ESP_LOADER;
+use ashlar_formats::text::printable;
+use ashlar_formats::units::{ByteSize, Span};
+use ashlar_formats::update::{
+    Header, Places, Rollback, UpdateRequest, compare_versions, hash_range, read_header, read_range,
+};
+use serde::de::DeserializeOwned;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use self::sources::{Feed, Web};
+use self::transfer::{Source, Transfer};
+use crate::Node;
+use crate::init::PROMPTLY;
+
+const INIT_TIME: Duration = Duration::from_secs(360);
+const POLL: Duration = Duration::from_secs(2);
+const VARIABLES: &str = "/sys/firmware/efi/efivars";
+const SIGNATURE_LISTS: &str = "d719b2cb-3d3a-4596-a3bc-dad00e67656f";
+
+struct Job {
+    id: u64,
+    step: watch::Receiver<UpdateStep>,
+    pieces: SyncSender<(u64, Vec<u8>)>,
+    mark_taken: watch::Sender<UpdateStep>,
+}
+
+pub struct Service {
+    node: Arc<Node>,
+    job: Mutex<Option<Job>>,
+    /// Held by whoever may be writing the idle slot.
+    slot: Arc<Mutex<()>>,
+}
+
+/// All that can be known before a write.
+fn judge(
+    header: &Header,
+    image: &ImageInfo,
+    allow_older: bool,
+    body_size: u64,
+    slot_size: u64,
+) -> Result<()> {
+    header.check().map_err(anyhow::Error::msg)?;
+    let (name, version, needed) =
+        (printable(&header.name), printable(&header.version), header.loader_place().end);
+    ensure!(
+        header.name == image.name,
+        "it is an update of the image {name:?}, and this node runs {:?}",
+        image.name
+    );
+    ensure!(body_size >= needed, "it is cut short by {} bytes; copy it again", needed - body_size);
+    ensure!(body_size == needed, "it has {} bytes too many; copy it again", body_size - needed);
+    ensure!(
+        allow_older || compare_versions(&header.version, &image.version) != Ordering::Less,
+        "version {version} is older than the node's {}; give --allow-older if you mean it",
+        image.version
+    );
+    ensure!(
+        needed <= slot_size,
+        "it needs {}, and this node's slots hold {}; make the image smaller, or install it anew",
+        ByteSize(needed),
+        ByteSize(slot_size)
+    );
+    Ok(())
+}
+
+fn ask<T: DeserializeOwned>(node: &Node, request: UpdateRequest) -> Result<T> {
+    Ok(Handle::current().block_on(node.init.call(Request::Update(request), INIT_TIME))?)
+}
+
+/// The boot loader does not go on to another UKI when firmware refuses one.
+fn check_firmware_takes(
+    node: &Node,
+    what: &str,
+    file: &impl FileExt,
+    place: std::ops::Range<u64>,
+) -> Result<()> {
+    if !Handle::current().block_on(node.init.status())?.boot.secure_boot {
+        return Ok(());
+    }
+    let read = |name| match fs::read(node.host.path(VARIABLES).join(format!("{name}-{SIGNATURE_LISTS}"))) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        // After its attributes.
+        read => read.map(|bytes| bytes.get(4..).unwrap_or_default().into()),
+    };
+    let lists = Lists { allowed: read("db")?, forbidden: read("dbx")? };
+    lists.check(file, place).map_err(|why| anyhow!("this machine's firmware would not start {what}: {why}"))
+}
+
+fn health_timeout(seconds: u64) -> Result<Span, Status> {
+    let span = Some(Span::seconds(seconds)).filter(|_| (15..=86_400).contains(&seconds));
+    span.ok_or_else(|| Status::invalid_argument("give a version from 15s to a day to become healthy"))
+}
+
+fn update(node: &Node, order: &UpdateOrder, health_timeout: Span, feed: &mut Feed) -> Result<UpdateResult> {
+    let places: Places = ask(node, UpdateRequest::Look)?;
+    let size = feed.size_on_the_web().unwrap_or(Ok(order.size))?;
+    let (envelope, base) = read_header(size, |range| feed.read(range))?;
+    let header: Header = envelope.open(&node.image.trust.release)?;
+    let mut idle = File::options()
+        .read(true)
+        .write(true)
+        .open(&places.idle_slot)
+        .context("cannot open the idle slot")?;
+    judge(&header, &node.image, order.allow_older, size - base, idle.seek(SeekFrom::End(0))?)?;
+    feed.step.send_modify(|step| step.total = header.root.data_size);
+
+    let esp = File::open(&places.esp)?;
+    let editor = Editor::open(&esp)?;
+    let uki = editor.file(&places.running_uki)?.context("the running UKI is not on the ESP")?;
+    let mut result = UpdateResult {
+        version: header.version.clone(),
+        root_size: header.root.size(),
+        ..UpdateResult::default()
+    };
+    if header.root == places.running_root && hash_range(&uki, 0..uki.size)? == header.uki {
+        return Ok(result);
+    }
+    let loader = editor.file(ESP_LOADER)?.filter(|file| file.size == header.loader.size);
+    let loader = loader.and_then(|file| read_range(&file, 0..file.size).ok()).unwrap_or_default();
+
+    log::info!("updating to version {}", header.version);
+    ask::<()>(node, UpdateRequest::Clear)?;
+    let running = (&File::open(&places.running_slot)?, places.running_root);
+    let mut transfer = Transfer { header: &header, source: feed, base, idle: &idle, running, fetched: 0 };
+    result.fetched_for_root = base + transfer.run((&uki, uki.size), &loader)?;
+    result.fetched = base + transfer.fetched;
+    check_firmware_takes(node, "its UKI", &idle, header.uki_place())?;
+    check_firmware_takes(node, "its boot loader", &idle, header.loader_place())?;
+    feed.reached(header.root.data_size)?;
+    result.number = Some(ask(node, UpdateRequest::Activate { header: header.into(), health_timeout })?);
+    Ok(result)
+}
+
+/// After a moment, so that the client can hear the answer.
+async fn reboot(node: Arc<Node>) {
+    sleep(POLL).await;
+    if let Err(error) = node.init.call::<()>(Request::Power(Power::Reboot), PROMPTLY).await {
+        log::error!("cannot reboot: {error}");
+    }
+}
+
+impl Service {
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, job: Mutex::default(), slot: Arc::default() }
+    }
+}
+
+#[tonic::async_trait]
+impl Update for Service {
+    async fn start(&self, request: tonic::Request<UpdateOrder>) -> Result<Response<UpdateStep>, Status> {
+        let order = request.into_inner();
+        let limit = health_timeout(order.health_timeout_seconds)?;
+        let (id, node, slot) = (new_id(), self.node.clone(), self.slot.clone());
+        let first = UpdateStep { job: id, ..UpdateStep::default() };
+        let ((step, steps), (sender, pieces)) = (watch::channel(first.clone()), sync_channel(1));
+        *self.job.lock().await = Some(Job { id, step: steps, pieces: sender, mark_taken: step.clone() });
+        let web = (!order.url.is_empty()).then(|| Web::new(order.url.clone()));
+        let mut feed = Feed { step: step.clone(), pieces, web };
+        tokio::spawn(async move {
+            let _alone = slot.lock().await;
+            let work = spawn_blocking(move || update(&node, &order, limit, &mut feed));
+            match work.await.unwrap_or_else(|panic| Err(panic.into())) {
+                Ok(result) => step.send_modify(|step| (step.length, step.result) = (0, Some(result))),
+                Err(error) => {
+                    log::warn!("an update is refused: {error:#}");
+                    step.send_modify(|step| step.refusal = format!("{error:#}"));
+                }
+            }
+        });
+        Ok(Response::new(first))
+    }
+
+    async fn feed(&self, request: tonic::Request<UpdatePiece>) -> Result<Response<UpdateStep>, Status> {
+        let UpdatePiece { job: id, offset, data } = request.into_inner();
+        let mut steps = {
+            let job = self.job.lock().await;
+            let job = job.as_ref().ok_or_else(|| Status::unavailable("the node has restarted"))?;
+            if job.id != id {
+                return Err(Status::aborted("a later update has taken this one's place"));
+            }
+            let is_awaited = |step: &mut UpdateStep| {
+                !data.is_empty()
+                    && (step.offset, step.length) == (offset, data.len() as u64)
+                    && std::mem::take(&mut step.length) > 0
+            };
+            if job.mark_taken.send_if_modified(is_awaited) {
+                let _ = job.pieces.try_send((offset, data));
+            }
+            job.step.clone()
+        };
+        let has_news =
+            |step: &UpdateStep| step.length > 0 || step.result.is_some() || !step.refusal.is_empty();
+        let _ = timeout(POLL / 2, steps.wait_for(has_news)).await;
+        Ok(Response::new(steps.borrow().clone()))
+    }
+
+    async fn roll_back(
+        &self,
+        request: tonic::Request<RollbackOrder>,
+    ) -> Result<Response<UpdateResult>, Status> {
+        let (health_timeout, node) =
+            (health_timeout(request.get_ref().health_timeout_seconds)?, self.node.clone());
+        let _alone = self
+            .slot
+            .try_lock()
+            .map_err(|_| Status::failed_precondition("an update is being written; wait for it"))?;
+        let work = spawn_blocking(move || {
+            // A version on trial is given up without a look: the one before it booted this machine last.
+            if let Ok(Places { esp, previous_uki: Some(path), .. }) = ask(&node, UpdateRequest::Look) {
+                let esp = File::open(esp)?;
+                let uki = Editor::open(&esp)?.file(&path)?.context("the previous UKI has gone")?;
+                check_firmware_takes(&node, "the previous version", &uki, 0..uki.size)?;
+            }
+            ask::<Rollback>(&node, UpdateRequest::RollBack { health_timeout })
+        });
+        let done = work.await.unwrap_or_else(|panic| Err(panic.into()));
+        let Rollback { version, number } =
+            done.map_err(|error| Status::failed_precondition(format!("{error:#}")))?;
+        number.iter().for_each(|_| drop(tokio::spawn(reboot(self.node.clone()))));
+        Ok(Response::new(UpdateResult { version, number, ..UpdateResult::default() }))
+    }
+}
+
+fn new_id() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
+}

@@ -30,6 +30,12 @@ lint:
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	shellcheck .ci/run scripts/*
 
+.PHONY: dist
+dist:
+	scripts/setup run
+	cargo build --locked --release --package ashlar
+	scripts/dist $(TARGET)/release/ashlar $(TARGET)/dist
+
 .PHONY: bench
 bench:
 	scripts/setup bench

@@ -385,7 +385,7 @@ fn the_log_level_changes_while_the_cluster_runs() {
 #[test]
 fn a_backup_brings_a_cluster_back_on_a_new_machine_and_its_nodes_rejoin() {
     let desk = Desk::new();
-    let (mut first, worker) = (desk.found(""), desk.join("worker", "--approve"));
+    let (mut first, worker) = (desk.found(""), desk.join("worker", ""));
     let [saved, scheduled, short] =
         ["saved", "scheduled", "short"].map(|name| desk.project().join(name).display().to_string());
     desk.ok("cluster label set worker from=a-label-to-look-for");

@@ -1,7 +1,7 @@
 //! A cluster of encrypted VMs with real etcd. The logic's many cases run on the host, in cli/tests/cluster.rs.
 
 use ashlar::vm::{Instance, console};
-use ashlar_qemu_tests::{Desk, Image, VMS, eventually};
+use ashlar_qemu_tests::{Desk, Image, VMS, eventually, succeed};
 use serde_json::{Value, json};
 
 const MANIFEST: &str = r#"
@@ -46,6 +46,16 @@ fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
         desk.ok(&format!("cluster approve {vm} --key {}", console::fingerprint(&desk.folder(vm)).unwrap()));
         desk.until(vm, "up with no role", |node| node["state"] == "up" && node["roles"] == json!([]));
     }
+
+    let ticket =
+        std::fs::read_to_string(desk.home.path().join("join.toml")).unwrap().parse::<toml::Table>().unwrap();
+    let secret = ticket["cluster"]["join"]["ticket"].as_str().unwrap().split_once('.').unwrap().1;
+    eventually("the ticket to leave the ESP", || {
+        let esp = format!("{}@@1M", desk.folder("test-2").join("disk.raw").display());
+        let saved =
+            succeed(std::process::Command::new("mtype").args(["-i", &esp, "::ashlar/saved-config.0"]));
+        (saved.contains("\"secret\"") && !saved.contains(secret)).then_some(())
+    });
 
     // A user's role, on a node that is reached by its id, and that finds another by its name.
     let id = desk.json("cluster describe test-2")["id"].as_str().unwrap().to_owned();

@@ -139,3 +139,33 @@ fn three_installs_leave_one_boot_entry_and_other_disks_alone() {
     assert!(entries.contains("UiApp") && entries.contains("UEFI Misc Device"), "{entries}");
     untouched.iter().for_each(|(path, before)| assert_eq!(stamp(path), *before, "{path:?}"));
 }
+
+#[test]
+fn long_a_stick_wipes_only_the_disk_that_it_is_told_to() {
+    let mut vm = Vm::diskless(&Image::generic());
+    add_data_disk(&mut vm, Bus::Nvme);
+    vm.drives[0].boot_order = Some(2);
+    vm.add_blank("spare", 8 * GIB, Bus::Nvme);
+    vm.add_blank("stick", 16 * GIB, Bus::Usb).boot_order = Some(1);
+    flash(&vm, "install = { wipe = true, disk.serial = 'data' }");
+    let spare = stamp(&vm.path("spare.raw"));
+    let mut guest = vm.boot();
+    expect_install_on(&mut guest, "data");
+    guest.ready();
+    assert_eq!(stamp(&vm.path("spare.raw")), spare);
+}
+
+#[test]
+fn long_the_qcow2_image_boots_as_it_is() {
+    let image = Image::standard();
+    image.build("qcow2");
+    let mut vm = Vm::diskless(&image);
+    fs::copy(image.out("test.qcow2"), vm.path("system.qcow2")).unwrap();
+    vm.add(&[
+        "-drive",
+        "if=none,id=system,format=qcow2,file=system.qcow2",
+        "-device",
+        "virtio-blk-pci,drive=system,bootindex=1",
+    ]);
+    assert!(vm.boot_ready().status().storage.encrypted);
+}

@@ -225,7 +225,9 @@ impl<S: Grpc> Door<S> {
             _ => MACHINE_REQUEST_SIZE,
         };
         let body = read_whole(body, limit).await?;
-        if matches!(needed, Access::Admin | Access::Owner) {
+        // The call that such a piece belongs to has its own line.
+        let is_piece = ["/ashlar.v1.Update/Feed", "/ashlar.v1.Member/PutSnapshot"].contains(&head.uri.path());
+        if matches!(needed, Access::Admin | Access::Owner) && !is_piece {
             log::info!("{caller} at {} calls {}", peer.ip(), printable(head.uri.path()));
         }
         head.extensions.insert(caller);

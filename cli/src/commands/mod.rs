@@ -1,9 +1,11 @@
 //! The command line. Results go to stdout; progress and logs go to stderr.
 
+mod cache;
 mod cluster;
 mod examine;
 mod flash;
 mod machines;
+mod manual;
 mod netboot;
 mod node;
 mod project;
@@ -11,7 +13,7 @@ mod project;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
 
 use crate::report;
 
@@ -52,6 +54,10 @@ enum Command {
     Node(node::Command),
     #[command(flatten)]
     Cluster(cluster::Command),
+    #[command(flatten)]
+    Cache(cache::Command),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 /// The plain TOML in `config`, signed with the owner's key of the project in `dir`.
@@ -60,7 +66,8 @@ pub fn sign_node_config(dir: &Path, config: &Path) -> anyhow::Result<Vec<u8>> {
 }
 
 pub fn main() -> ExitCode {
-    let Cli { context, command } = Cli::parse();
+    let Cli { context, command } =
+        Cli::from_arg_matches(&manual::definition().get_matches()).unwrap_or_else(|error| error.exit());
     let result = match command {
         Command::Project(command) => project::run(&context, command),
         Command::Examine(command) => examine::run(&context, command),
@@ -68,6 +75,8 @@ pub fn main() -> ExitCode {
         Command::Flash(command) => flash::run(&context, command),
         Command::Netboot(command) => netboot::run(&context, command),
         Command::Cluster(command) => cluster::run(&context, command),
+        Command::Cache(command) => cache::run(&context, command),
+        Command::Manual(command) => manual::run(command),
         Command::Node(command) => node::run(&context, command),
     };
     result.unwrap_or_else(|error| {

@@ -320,8 +320,9 @@ impl<'a, D: Device> Editor<'a, D> {
         let [first, size] = [chain.first().copied().unwrap_or(0), size as u32].map(u32::to_le_bytes);
         own[20..22].copy_from_slice(&first[2..]);
         own[26..].copy_from_slice(&[&first[..2], &size].concat());
-        // An ordinary file, of 1 January 1980.
-        (own[11], own[24], own[25]) = (0x20, 0x21, 0);
+        // An ordinary file, made, read and written on 1 January 1980. Firmware will not rename one without dates.
+        own[11] = 0x20;
+        [16, 18, 24].into_iter().for_each(|date| own[date..date + 2].copy_from_slice(&[0x21, 0]));
         match old.as_ref().and_then(|old| old.slots.last()) {
             Some((place, _)) => self.device.write_all_at(&own, *place).and_then(|()| self.device.sync())?,
             None => self.add(&slots, name, own)?,

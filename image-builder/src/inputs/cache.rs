@@ -3,6 +3,8 @@
 //! An entry appears whole or not at all, and never changes. Its files are stored by number, so no name in
 //! an archive ever becomes a path on this machine. A file's hash is checked whenever it is used.
 
+mod upkeep;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -138,6 +140,7 @@ impl Cache {
 
     pub fn open(&self, key: &str) -> Result<Unpacked> {
         let dir = self.dir.join(PACKAGES).join(key);
+        upkeep::mark_used(&dir);
         match fs::read(dir.join(INDEX)).map(|bytes| serde_json::from_slice(&bytes)) {
             Ok(Ok(items)) => Ok(Unpacked { dir, items }),
             Err(error) if error.kind() != io::ErrorKind::NotFound => {

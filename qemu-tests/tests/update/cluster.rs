@@ -26,7 +26,7 @@ fn versions(desk: &Desk) -> Vec<String> {
 fn long_a_rolling_update_loses_no_write_resumes_and_stops_at_a_rollback() {
     let (two, broken) = (
         update_of(&version("2", "")),
-        update_of(&version("3", "kernel.cmdline = ['rdinit=/none', 'panic=1']")),
+        update_of(&version("3", "kernel.cmdline = ['initcall_blacklist=populate_rootfs', 'panic=1']")),
     );
     let desk = Desk::new(version("1", ""));
     desk.ok(&format!("cluster up --nodes 3 {SMALL}"));

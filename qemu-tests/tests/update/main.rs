@@ -60,8 +60,9 @@ fn a_node_goes_from_1_to_3_and_back_and_takes_nothing_bad() {
     guest.sh(MARK);
     fails(&mut guest.node(&["rollback"]), "no earlier version");
     let done = json(&mut update(&guest, &two, ""));
-    assert!(done["state"] == "kept" && done["sent"]["all"].as_u64().unwrap() < MIB, "{done}");
+    assert!(done["state"] == "kept" && done["sent"]["for_root"].as_u64().unwrap() < MIB, "{done}");
     assert_runs(&mut guest, "2");
+    assert!(!guest.console().contains("Failed to rename"), "the loader could not count the try");
     assert_eq!(json(&mut update(&guest, &two, ""))["state"], "running already");
     bad_updates_are_refused(&vm, &guest, &three);
 
@@ -82,7 +83,7 @@ fn a_node_goes_from_1_to_3_and_back_and_takes_nothing_bad() {
     fails(&mut update(&guest, "http://127.0.0.1:8080/none".as_ref(), ""), "status 404");
     let done = json(&mut update(&guest, "http://127.0.0.1:8080/3".as_ref(), "--stage"));
     assert!(
-        done["state"] == "staged" && done["sent"]["all"].as_u64().unwrap() < 15 * MIB,
+        done["state"] == "staged" && done["sent"]["for_root"].as_u64().unwrap() < 15 * MIB,
         "it resumed: {done}"
     );
     assert_runs(&mut guest, "2");
@@ -108,7 +109,7 @@ fn assert_comes_back(guest: &mut Guest, file: &Path, flags: &str, why: &str) -> 
 
 #[test]
 fn a_version_that_panics_or_stays_unhealthy_is_given_up() {
-    let panics = version("2-panics", "kernel.cmdline = ['rdinit=/none', 'panic=1']");
+    let panics = version("2-panics", "kernel.cmdline = ['initcall_blacklist=populate_rootfs', 'panic=1']");
     let web = "node.roles = ['probe', 'web']\nroles.web.services.web.command = ['/usr/bin/sh', '-c', 'echo no database; exit 1']";
     let unwell = version("2-unwell", web);
     let vm = Vm::new(&first());

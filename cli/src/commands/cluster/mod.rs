@@ -27,7 +27,6 @@ use super::node::terminal;
 #[derive(Subcommand)]
 pub enum Command {
     /// Found, grow and operate a cluster
-    #[command(after_help = "Example:\n  ashlar cluster up --nodes 3 && ashlar cluster nodes")]
     Cluster(Box<Call>),
 }
 

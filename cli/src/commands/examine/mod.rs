@@ -81,7 +81,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
 }
 
 /// A reader that has seen enough, as `head` has, is no error.
-fn print(text: &str) -> io::Result<()> {
+pub(super) fn print(text: &str) -> io::Result<()> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,

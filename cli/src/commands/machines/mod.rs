@@ -22,12 +22,9 @@ pub enum Command {
     ///
     /// The image is built first if it is stale. With a command, the exit code is the command's, or 124 on
     /// time-out, or 125 if the VM failed.
-    #[command(
-        after_help = "Examples:\n  ashlar run --port 8080\n  ashlar run --fast --share .:/work -- ls /work"
-    )]
     Run(run::Options),
     /// Manage VMs that keep their disk and TPM
-    #[command(subcommand, after_help = "Example:\n  ashlar vm start dev && ashlar node status --node dev")]
+    #[command(subcommand)]
     Vm(named::Command),
 }
 

@@ -40,6 +40,6 @@ dist:
 bench:
 	scripts/setup bench
 	cargo build --locked --release --workspace --bins --examples
-	cargo bench --locked --workspace --bench figures --bench cluster
+	cargo bench --locked --workspace --bench figures --bench cluster --bench first_pod --bench update_memory
 	ASHLAR=$(TARGET)/release/ashlar scripts/bench-flash
 	$(TARGET)/release/examples/netboot_clients $(TARGET)/release/ashlar examples/web

@@ -17,6 +17,7 @@ use ashlar_formats::control::{LogQuery, Power};
 use ashlar_formats::disk::{ESP_NUMBER, SLOT_A_NUMBER, SLOT_B_NUMBER, partition_device};
 use ashlar_formats::fat::editor::Device;
 use ashlar_formats::status::Slot;
+use ashlar_formats::storage::VolumeState;
 use ashlar_formats::update::{Places, Rollback, UpdateRequest, UpdateStatus};
 use rustix::fs::{Advice, OFlags, fadvise};
 use serde_json::{Value, to_value};
@@ -247,8 +248,11 @@ async fn judge(
 
 pub async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
     let node = &supervisor.node;
-    if booted(node).is_err() {
-        return Ok(());
+    let Ok((.., number)) = booted(node) else { return Ok(()) };
+    if number == 1 {
+        // This may be the first boot, which is still changing the disk's table.
+        node.until(|status| status.storage.state == VolumeState::Mounted || !status.failures.is_empty())
+            .await;
     }
     let look = |entries: &mut Entries<Esp>| {
         let before = entries.status()?.last;

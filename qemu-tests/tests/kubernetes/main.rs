@@ -146,7 +146,7 @@ fn kubernetes_is_confined_in_etcd(site: &Site) {
 fn traffic_flows_without_the_kubelet(site: &Site, [near, far]: &[Pod; 2]) {
     site.desk.ok("cluster role add test-3 killer");
     eventually("the kill", || {
-        console::whole(&site.desk.folder("test-3")).contains("killer: killed").then_some(())
+        console::whole(&site.desk.folder("test-3")).contains("[killer] killed").then_some(())
     });
     assert_eq!(site.sh(&near.name, &format!("wget -qO- {}", far.address)), far.name);
     site.sh(&near.name, &format!("until wget -qO- web | grep {}; do :; done", far.name));

@@ -47,9 +47,14 @@ fn save_busybox(to: &Path) {
     }
 }
 
-pub fn image() -> Image {
+pub fn saved_busybox() -> std::path::PathBuf {
     let archive = Path::new(env!("CARGO_TARGET_TMPDIR")).join("busybox.tar");
     save_busybox(&archive);
+    archive
+}
+
+fn image() -> Image {
+    let archive = saved_busybox();
     Image::with(
         "kubernetes",
         &format!("images = [{{ from = {} }}]\n{}", json!(archive), include_str!("manifest.toml")),
@@ -57,8 +62,12 @@ pub fn image() -> Image {
 }
 
 impl Site {
+    pub fn of(desk: Desk) -> Self {
+        Self { desk, started: Instant::now() }
+    }
+
     pub fn up(nodes: u8) -> Self {
-        let site = Self { desk: Desk::new(image()), started: Instant::now() };
+        let site = Self::of(Desk::new(image()));
         site.desk.ok(&format!("cluster up --nodes {nodes} --cpus 1 --timeout 900"));
         site.desk.ok("cluster kubeconfig --output kubeconfig");
         site.reached("the cluster is up");

@@ -170,15 +170,18 @@ fn network(settings: &Settings, own: &Own, number: u32, peers: Vec<(&Entry, IpAd
 pub fn programs(saved: &SavedMembership, own: &Own) -> Result<Programs> {
     let mut programs = Programs::new();
     let addresses = directory::addresses(saved, (own.id, own.address));
-    let (Some(assignment), Some(credentials), Some(address)) =
-        (&saved.assignment, &saved.kubernetes, addresses.get(own.id))
+    // A link that is down, or not yet up, is no reason to restart anything.
+    let mut entries = saved.directory.iter().flat_map(|directory| &directory.entries);
+    let last_address = entries.find(|entry| entry.id == own.id).map_or("", |entry| &entry.address);
+    let (Some(assignment), Some(credentials), Ok(address)) =
+        (&saved.assignment, &saved.kubernetes, own.address.parse().or(last_address.parse()))
     else {
         return Ok(programs);
     };
     let Assignment { roles, seat, charter, settings, pod_subnet, .. } = assignment;
     let inputs = Inputs {
         id: own.id,
-        address: *address,
+        address,
         settings: Settings::stored(&settings.clone().unwrap_or_default().values),
         authority: &credentials.authority,
         identities: &credentials.identities,
@@ -204,8 +207,7 @@ pub fn programs(saved: &SavedMembership, own: &Own) -> Result<Programs> {
     let entries = saved.directory.iter().flat_map(|directory| &directory.entries);
     let located: Vec<_> = entries.filter_map(|entry| Some((entry, *addresses.get(&*entry.id)?))).collect();
     let others = located.iter().filter(|(entry, _)| entry.controller && entry.id != own.id);
-    let controllers =
-        is_controller.then_some(*address).into_iter().chain(others.map(|(_, address)| *address));
+    let controllers = is_controller.then_some(address).into_iter().chain(others.map(|(_, address)| *address));
     let controllers: Vec<_> = controllers.map(|address| SocketAddr::new(address, API_PORT)).collect();
     let balancer = Program::own(&["balancer"]).file(balancer::SERVERS_FILE, json!(controllers));
     programs.extend([("kube-balancer", balancer), ("kube-proxy", inputs.proxy())]);

@@ -88,6 +88,15 @@ fn a_change_restarts_only_what_reads_it() {
 }
 
 #[test]
+fn a_node_without_an_address_runs_what_it_ran_with_its_last() {
+    let (mut saved, offline) = (member(&[KUBERNETES_CONTROLLER, WORKER]), Own { address: "", ..OWN });
+    assert!(programs(&saved, &offline).unwrap().is_empty());
+    let own = Entry { id: OWN.id.into(), address: OWN.address.into(), ..Entry::default() };
+    saved.directory = Some(Directory { entries: vec![own], ..Directory::default() });
+    assert!(programs(&saved, &offline).unwrap() == programs(&saved, &OWN).unwrap());
+}
+
+#[test]
 fn the_users_text_stays_text() {
     let password = "a\"\\ ] #'";
     let settings = [

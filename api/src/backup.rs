@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use prost::Message;
 
 use crate::v1::{BackupHead, Charter};
+use ashlar_formats::units::as_u32;
 
 const MAGIC: &[u8; 8] = b"ASHLARBK";
 const FORMAT: u32 = 1;
@@ -13,7 +14,7 @@ const LARGEST_HEAD: u32 = 1 << 20;
 /// `time` is in seconds since 1970.
 pub fn head(charter: &Charter, time: u64) -> Vec<u8> {
     let head = BackupHead { format: FORMAT, time, charter: Some(charter.clone()) }.encode_to_vec();
-    [&MAGIC[..], &(head.len() as u32).to_le_bytes(), &head].concat()
+    [&MAGIC[..], &as_u32(head.len()).to_le_bytes(), &head].concat()
 }
 
 pub fn read_head(backup: &mut impl Read) -> io::Result<BackupHead> {

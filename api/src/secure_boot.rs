@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use ashlar_formats::units::as_u32;
 use ashlar_formats::update::{read_range, steps};
 use ring::digest::{self, Context, SHA256, SHA384, SHA512};
 use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RSA_PKCS1_2048_8192_SHA384, RSA_PKCS1_2048_8192_SHA512};
@@ -36,7 +37,7 @@ fn entries(mut lists: &[u8]) -> Option<Vec<(u32, &[u8])>> {
     while !lists.is_empty() {
         let [kind, size, header, each] = [0, 16, 20, 24].map(|at| number(lists, at));
         let (list, rest) = lists.split_at_checked(size?)?;
-        let (kind, each) = (kind? as u32, each.filter(|each| *each > 16)?);
+        let (kind, each) = (as_u32(kind?), each.filter(|each| *each > 16)?);
         all.extend(list.get(28 + header?..)?.chunks_exact(each).map(|entry| (kind, &entry[16..])));
         lists = rest;
     }

@@ -21,6 +21,16 @@ pub enum Error {
     Span(String),
 }
 
+/// Loses nothing on the 64-bit machines that Ashlar runs on.
+pub fn as_usize(number: u64) -> usize {
+    number.try_into().unwrap_or(usize::MAX)
+}
+
+/// For a count that is known to be small. A larger one gives the largest there is.
+pub fn as_u32(number: impl TryInto<u32>) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
 /// A number of bytes: `4096`, `"512MiB"`, `"1.92 TB"`. A bare `K`, `M`, `G` or `T` is binary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct ByteSize(pub u64);

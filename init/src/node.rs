@@ -20,6 +20,7 @@ use crate::{console, netboot, uptime};
 pub const STUB_FILES: &str = "/run/ashlar/stub";
 
 /// Where this boot's root came from. Disks go by their kernel names, such as "nvme0n1".
+#[expect(clippy::large_enum_variant, reason = "there is only one")]
 pub enum Origin {
     /// The installed disk that was booted.
     Disk {

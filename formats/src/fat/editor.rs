@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use super::{Geometry, MOST_DEPTH, damaged};
+use crate::units::{as_u32, as_usize};
 
 const SECTOR: usize = 512;
 const ENTRY: usize = 32;
@@ -92,7 +93,7 @@ fn entries(name: &str, mut own: [u8; ENTRY], neighbours: &[Item]) -> Vec<u8> {
     for part in (0..count).rev() {
         let mut entry = [0; ENTRY];
         (entry[0], entry[11], entry[13]) =
-            ((part + 1) as u8 | u8::from(part + 1 == count) << 6, LONG_NAME, checksum(&own));
+            ((part + 1).to_le_bytes()[0] | u8::from(part + 1 == count) << 6, LONG_NAME, checksum(&own));
         for (index, at) in (part * NAME_PLACES.len()..).zip(NAME_PLACES) {
             let unit = units.get(index).copied().unwrap_or(if index == units.len() { 0 } else { 0xffff });
             entry[at..at + 2].copy_from_slice(&unit.to_le_bytes());
@@ -127,7 +128,7 @@ impl<'a, D: Device> Editor<'a, D> {
         {
             return Err(damaged());
         }
-        let mut bytes = vec![0; length as usize];
+        let mut bytes = vec![0; as_usize(length)];
         device.read_exact_at(&mut bytes, geometry.table.start)?;
         let table = bytes.chunks(4).map(|entry| number(entry) & END_OF_CHAIN).collect();
         let summary = u64::from(number(&sector[48..50])) * sector_size + 488;
@@ -162,7 +163,7 @@ impl<'a, D: Device> Editor<'a, D> {
     fn slots(&self, folder: u32) -> io::Result<Vec<Slot>> {
         let mut slots = Vec::new();
         for run in self.runs(&self.chain(folder)?, LARGEST_FOLDER as u64) {
-            let mut bytes = vec![0; (run.end - run.start) as usize];
+            let mut bytes = vec![0; as_usize(run.end - run.start)];
             self.device.read_exact_at(&mut bytes, run.start)?;
             slots.extend(run.step_by(ENTRY).zip(bytes.as_chunks().0.iter().copied()));
         }
@@ -219,7 +220,7 @@ impl<'a, D: Device> Editor<'a, D> {
                 }
             }
         }
-        let free = (self.table[2..].iter().filter(|next| **next == 0).count() as u32).to_le_bytes();
+        let free = as_u32(self.table[2..].iter().filter(|next| **next == 0).count()).to_le_bytes();
         let mut summary = [0; 8];
         self.device.read_exact_at(&mut summary, self.summary - 4)?;
         if summary.starts_with(b"rrAa") && !summary.ends_with(&free) {
@@ -294,9 +295,9 @@ impl<'a, D: Device> Editor<'a, D> {
     ) -> io::Result<()> {
         self.sweep()?;
         let (slots, name, old) = self.find(path)?;
-        let needed = size.div_ceil(self.geometry.cluster_size) as usize;
+        let needed = as_usize(size.div_ceil(self.geometry.cluster_size));
         let chain: Vec<u32> =
-            (2..self.table.len() as u32).filter(|it| self.table[*it as usize] == 0).take(needed).collect();
+            (2..as_u32(self.table.len())).filter(|it| self.table[*it as usize] == 0).take(needed).collect();
         if chain.len() < needed {
             return Err(io::Error::new(
                 io::ErrorKind::StorageFull,
@@ -305,7 +306,7 @@ impl<'a, D: Device> Editor<'a, D> {
         }
         let contents = Contents { device: self.device, runs: self.runs(&chain, size), size };
         for run in &contents.runs {
-            let mut bytes = vec![0; (run.end - run.start) as usize];
+            let mut bytes = vec![0; as_usize(run.end - run.start)];
             data.read_exact(&mut bytes)?;
             self.device.write_all_at(&bytes, run.start)?;
         }
@@ -317,7 +318,7 @@ impl<'a, D: Device> Editor<'a, D> {
         self.store_table()?;
 
         let mut own = old.as_ref().map_or([0; ENTRY], |old| old.own);
-        let [first, size] = [chain.first().copied().unwrap_or(0), size as u32].map(u32::to_le_bytes);
+        let [first, size] = [chain.first().copied().unwrap_or(0), as_u32(size)].map(u32::to_le_bytes);
         own[20..22].copy_from_slice(&first[2..]);
         own[26..].copy_from_slice(&[&first[..2], &size].concat());
         // An ordinary file, made, read and written on 1 January 1980. Firmware will not rename one without dates.
@@ -356,7 +357,7 @@ impl<D: Device> FileExt for Contents<'_, D> {
     fn read_at(&self, buffer: &mut [u8], mut offset: u64) -> io::Result<usize> {
         for Range { start, end } in &self.runs {
             if offset < end - start {
-                let length = buffer.len().min((end - start - offset) as usize);
+                let length = buffer.len().min(as_usize(end - start - offset));
                 return self.device.read_at(&mut buffer[..length], start + offset);
             }
             offset -= end - start;

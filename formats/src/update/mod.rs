@@ -20,7 +20,7 @@ use sha2::{Digest, Sha256};
 pub use self::version::compare_versions;
 use crate::release::Blob;
 use crate::signed::{self, Document, Envelope};
-use crate::units::{MIB, Span};
+use crate::units::{MIB, Span, as_u32, as_usize};
 use crate::verity::{BLOCK_SIZE, Root};
 
 pub const FORMAT: u32 = 1;
@@ -84,7 +84,7 @@ impl Header {
 /// All that comes before the root.
 pub fn file_start(header: &Envelope) -> Vec<u8> {
     let header = header.to_bytes();
-    [&MAGIC[..], &(header.len() as u32).to_le_bytes(), &header].concat()
+    [&MAGIC[..], &as_u32(header.len()).to_le_bytes(), &header].concat()
 }
 
 /// The unchecked header of a file of `size` bytes, and where it ends.
@@ -107,14 +107,14 @@ pub fn read_header(
 }
 
 pub fn read_range(file: &impl FileExt, range: Range<u64>) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+    let mut bytes = vec![0; as_usize(range.end.saturating_sub(range.start))];
     file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
 }
 
 /// `range` in steps of at most [`PIECE_SIZE`].
 pub fn steps(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     let end = range.end;
-    range.step_by(PIECE_SIZE as usize).map(move |start| start..end.min(start + PIECE_SIZE))
+    range.step_by(as_usize(PIECE_SIZE)).map(move |start| start..end.min(start + PIECE_SIZE))
 }
 
 pub fn hash_range(file: &impl FileExt, range: Range<u64>) -> io::Result<Blob> {
@@ -127,7 +127,7 @@ pub fn hash_range(file: &impl FileExt, range: Range<u64>) -> io::Result<Blob> {
 /// same pieces.
 pub fn pieces(head: &[u8], size: u64) -> Vec<Range<u64>> {
     let number = |at: u64, length: usize| {
-        let bytes = head.get(at as usize..).and_then(|rest| rest.get(..length)).unwrap_or_default();
+        let bytes = head.get(as_usize(at)..).and_then(|rest| rest.get(..length)).unwrap_or_default();
         bytes.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
     };
     let headers = number(0x3c, 4);
@@ -221,7 +221,7 @@ mod tests {
         #[test]
         fn a_header_is_never_read_past_the_files_end(rest in prop::collection::vec(0..4u8, 0..12)) {
             let file = [&MAGIC[..], &rest].concat();
-            let read = |range: Range<u64>| Ok(file[range.start as usize..range.end as usize].to_vec());
+            let read = |range: Range<u64>| Ok(file[as_usize(range.start)..as_usize(range.end)].to_vec());
             prop_assert!(read_header(file.len() as u64, read).is_err());
         }
     }

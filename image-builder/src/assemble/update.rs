@@ -8,6 +8,7 @@ use ashlar_formats::disk::SLOT_A_START;
 use ashlar_formats::image::ImageInfo;
 use ashlar_formats::release::{Blob, ESP_LOADER};
 use ashlar_formats::signed::Envelope;
+use ashlar_formats::units::as_usize;
 use ashlar_formats::update::{self, Header};
 
 use super::boot_files::BootFiles;
@@ -26,7 +27,7 @@ pub fn write(file: &File, info: &ImageInfo, boot: &BootFiles, keys: &Keys, syste
         root: release.root,
         index: Blob::of(&[]),
         uki: release.uki,
-        uki_pieces: pieces.map(|piece| Blob::of(&uki[piece.start as usize..piece.end as usize])).collect(),
+        uki_pieces: pieces.map(|piece| Blob::of(&uki[as_usize(piece.start)..as_usize(piece.end)])).collect(),
         loader: release.loader,
     };
     let index = header.index_place();

@@ -10,7 +10,7 @@ use ashlar_api::v1::{self, Assignment, NodeState, Nothing, cluster_server, membe
 use ashlar_formats::cluster::node_id;
 use ashlar_formats::kubernetes::WORKER;
 use ashlar_formats::signed::PublicKey;
-use ashlar_formats::units::Span;
+use ashlar_formats::units::{Span, as_u32};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::kubernetes::rules::{is_worker, put_bundle};
@@ -155,7 +155,7 @@ impl cluster_server::Cluster for Service {
                 name: bundle.name.clone(),
                 state: status.map_or(0, |status| status.state),
                 reason: status.map_or("no controller has applied it yet", |status| &status.reason).into(),
-                objects: bundle.objects.len() as u32,
+                objects: as_u32(bundle.objects.len()),
                 report_only: bundle.report_only,
             }
         };

@@ -11,6 +11,7 @@ use ureq::Agent;
 use ureq::tls::TlsConfig;
 
 use super::transfer::Source;
+use ashlar_formats::units::as_usize;
 
 const PIECE_TIME: Duration = Duration::from_secs(120);
 /// Pauses between tries double from a second.
@@ -55,7 +56,7 @@ impl Web {
         });
         let size =
             size.ok_or((false, "the server does not serve ranges; use one that does, such as nginx".into()))?;
-        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let mut bytes = vec![0; as_usize(range.end - range.start)];
         response.body_mut().as_reader().read_exact(&mut bytes).map_err(|error| (true, error.to_string()))?;
         // Reading to the end lets the connection be used again.
         let _ = response.body_mut().as_reader().read(&mut [0]);

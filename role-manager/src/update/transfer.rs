@@ -10,13 +10,14 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use ashlar_formats::release::{Blob, check_root};
+use ashlar_formats::units::as_usize;
 use ashlar_formats::update::{Header, PIECE_SIZE, hash_range, pieces, read_range, steps};
 use ashlar_formats::verity::{BLOCK_SIZE, Root, levels};
 use rustix::fs::{Advice, fadvise};
 use sha2::{Digest, Sha256};
 
 const WINDOW_BLOCKS: u64 = 16_384;
-const BLOCK: usize = BLOCK_SIZE as usize;
+const BLOCK: usize = 4096;
 /// A power cut loses at most this much of what was fetched.
 const SYNC_EVERY: u64 = 8 * PIECE_SIZE;
 const DAMAGED: &str = "the update is damaged; copy or build it again";
@@ -112,7 +113,7 @@ impl<S: Source> Transfer<'_, S> {
         }
 
         let mut first = 0;
-        for run in missing.chunk_by(|a, b| a == b).flat_map(|run| run.chunks(PIECE_SIZE as usize / BLOCK)) {
+        for run in missing.chunk_by(|a, b| a == b).flat_map(|run| run.chunks(as_usize(PIECE_SIZE) / BLOCK)) {
             if run[0] {
                 let all_fit = |bytes: &[u8]| {
                     (first..).zip(bytes.chunks(BLOCK)).all(|(index, block)| fits(index, block))
@@ -162,7 +163,7 @@ impl<S: Source> Transfer<'_, S> {
         self.disown()?;
         self.fetch_whole(header.index_place(), header.index)?;
         let count = root.data_size / BLOCK_SIZE;
-        for first in (0..count).step_by(WINDOW_BLOCKS as usize) {
+        for first in (0..count).step_by(as_usize(WINDOW_BLOCKS)) {
             self.fill_window(first..count.min(first + WINDOW_BLOCKS))?;
         }
         let for_root = self.fetched + 2 * BLOCK_SIZE;
@@ -204,7 +205,7 @@ mod tests {
     impl Source for Line {
         fn read(&mut self, range: Range<u64>) -> io::Result<Vec<u8>> {
             self.1 = self.1.checked_sub(range.end - range.start).ok_or(io::ErrorKind::BrokenPipe)?;
-            Ok(self.0[range.start as usize..range.end as usize].into())
+            Ok(self.0[as_usize(range.start)..as_usize(range.end)].into())
         }
     }
 

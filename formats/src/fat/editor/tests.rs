@@ -22,7 +22,7 @@ impl FileExt for Failing<'_> {
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        let mut old = vec![0; bytes.len().min(SECTOR - offset as usize % SECTOR)];
+        let mut old = vec![0; bytes.len().min(SECTOR - as_usize(offset) % SECTOR)];
         self.file.read_exact_at(&mut old, offset)?;
         let written = self.file.write_at(&bytes[..old.len()], offset);
         self.undo.borrow_mut().push((offset, old));
@@ -82,7 +82,7 @@ proptest! {
                     editor.rename(&one, other.rsplit('/').next().unwrap())
                 }
                 _ => {
-                    let data: Vec<u8> = (0..length).map(|n| (n as u64 ^ luck) as u8).collect();
+                    let data: Vec<u8> = (0..length).map(|n| (n as u64 ^ luck).to_le_bytes()[0]).collect();
                     after.insert(one.clone(), data.clone());
                     editor.put(&one, (&data[..], length as u64), |_| Ok(()))
                 }

@@ -165,7 +165,8 @@ async fn keep_one(
 fn pass_over_refusal(id: &str, result: Result<()>) -> Result<()> {
     match result {
         Err(error) if matches!(error.downcast_ref(), Some(Error::Refused(..))) => {
-            Ok(log::debug!("{id}: {error}"))
+            log::debug!("{id}: {error}");
+            Ok(())
         }
         result => result,
     }

@@ -8,6 +8,7 @@ use ashlar_api::v1::{Bundle, NodeRecord, ObjectName};
 use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
 use ashlar_formats::kubernetes::{Settings, WORKER};
 use ashlar_formats::text::{NAME_RULE, is_name};
+use ashlar_formats::units::as_u32;
 use sha2::{Digest, Sha256};
 
 use crate::curator::records::{Change, Edit, Records};
@@ -64,7 +65,7 @@ pub fn settle(records: &Records, now: u64) -> Change {
 /// Whether the pod range has room for `node` too.
 pub fn check_room(records: &Records, node: &NodeRecord) -> Ruling<()> {
     let others = records.nodes.values().filter(|other| other.id != node.id && takes_part(other));
-    if takes_part(node) && records.kubernetes.pod_subnet(others.count() as u32 + 1).is_none() {
+    if takes_part(node) && records.kubernetes.pod_subnet(as_u32(others.count()) + 1).is_none() {
         return refuse("kubernetes.pod_range has no /24 left for another node; widen it");
     }
     Ok(())

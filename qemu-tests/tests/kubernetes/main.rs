@@ -1,4 +1,4 @@
-//! Kubernetes on a cluster of VMs. A boot is dear, so one cluster serves every check.
+//! Kubernetes on a cluster of VMs. A boot is dear, so one cluster serves many checks.
 
 mod records;
 mod site;
@@ -155,7 +155,20 @@ fn traffic_flows_without_the_kubelet(site: &Site, [near, far]: &[Pod; 2]) {
 }
 
 #[test]
-fn kubernetes_runs_from_power_on_with_no_registry() {
+fn one_machine_with_both_roles_runs_a_pod_with_no_registry() {
+    let site = Site::up(1);
+    site.desk.ok("cluster role add test-1 kubernetes-worker");
+    site.apply("shop", &include_str!("workload.yaml").replace("replicas: 2", "replicas: 1"), "--wait 10m");
+    site.until("nodes", "ready", |nodes| is_ready(&nodes["items"][0]));
+    let pods = site.until("pods", "ready", |pods| is_ready(&pods["items"][0]));
+    let pod = pods["items"][0]["metadata"]["name"].as_str().unwrap();
+    assert_eq!(site.sh(pod, "cat /config/word; wget -qO- web"), format!("plain{pod}"));
+    site.reached("a pod answers by its Service's name");
+}
+
+/// A quarter of an hour of two cores, under emulation.
+#[test]
+fn long_a_controller_and_two_workers_do_all_that_is_asked() {
     let site = Site::up(3);
     assert_eq!(site.get("nodes")["items"], json!([]));
     WORKERS.iter().for_each(|vm| drop(site.desk.ok(&format!("cluster role add {vm} kubernetes-worker"))));

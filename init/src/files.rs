@@ -1,11 +1,13 @@
 //! Writes that survive a power cut.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::fs::OFlags;
 
 /// Replaces a file, making the folders above it. After a power cut it is the old file or the new one.
 ///
@@ -24,4 +26,17 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         folder.ancestors().take(missing + 1).try_for_each(|folder| File::open(folder)?.sync_all())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Opens a partition to write, with no one else on it. It waits a while for whoever has it now.
+pub fn open_alone(partition: &Path) -> std::io::Result<File> {
+    let (alone, deadline) = (OFlags::EXCL.bits().cast_signed(), Instant::now() + Duration::from_secs(15));
+    loop {
+        match File::options().read(true).write(true).custom_flags(alone).open(partition) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            opened => return opened,
+        }
+    }
 }

@@ -6,7 +6,6 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +13,8 @@ use ashlar_formats::disk::{ESP_TYPE, Table};
 use ashlar_formats::image::ESP_NODE_CONFIG;
 use ashlar_formats::{fat, signed};
 use fatfs::{FileSystem, FsOptions};
-use rustix::fs::OFlags;
+
+use crate::files::open_alone;
 
 pub const COPIES: [&str; 2] = ["ashlar/saved-config.0", "ashlar/saved-config.1"];
 const COPY_SIZE: usize = 64 << 10;
@@ -38,7 +38,7 @@ pub fn read(disk: &Path) -> Result<Found> {
     Ok(Found { given: read(ESP_NODE_CONFIG)?, copies: [read(COPIES[0])?, read(COPIES[1])?] })
 }
 
-/// Overwrites one of [`COPIES`]. Fails while anything else has the partition mounted or is saving to it.
+/// Overwrites one of [`COPIES`]. Fails if anything else keeps the partition mounted or open to write.
 pub fn save(partition: &Path, copy: usize, config: &[u8]) -> Result<()> {
     ensure!(config.len() <= COPY_SIZE, "it is larger than {COPY_SIZE} bytes");
     let mut padded = config.to_vec();
@@ -85,11 +85,6 @@ pub fn erase_tickets(partition: &Path) -> Result<bool> {
     volume.unmount()?;
     device.sync_data()?;
     Ok(erased)
-}
-
-fn open_alone(partition: &Path) -> std::io::Result<File> {
-    let alone = OFlags::EXCL.bits().cast_signed();
-    File::options().read(true).write(true).custom_flags(alone).open(partition)
 }
 
 #[cfg(test)]

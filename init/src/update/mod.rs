@@ -8,7 +8,7 @@ mod health;
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ use ashlar_formats::fat::editor::Device;
 use ashlar_formats::status::Slot;
 use ashlar_formats::storage::VolumeState;
 use ashlar_formats::update::{Places, Rollback, UpdateRequest, UpdateStatus};
-use rustix::fs::{Advice, OFlags, fadvise};
+use rustix::fs::{Advice, fadvise};
 use serde_json::{Value, to_value};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -81,21 +81,7 @@ async fn with_entries<T: Send + 'static>(
     let (disk, _, number) = booted(node)?;
     let (partition, version) = (partition_device(disk, ESP_NUMBER), node.image.version.clone());
     let (result, shown) = duty::blocking("changing the ESP", DISK_TIME, move || {
-        let open = || {
-            File::options()
-                .read(true)
-                .write(true)
-                .custom_flags(OFlags::EXCL.bits().cast_signed())
-                .open(&partition)
-        };
-        let mut opened = open();
-        for _ in 0..600 {
-            if opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy) {
-                std::thread::sleep(Duration::from_millis(100));
-                opened = open();
-            }
-        }
-        let esp = Esp(opened.context("cannot open the ESP")?);
+        let esp = Esp(files::open_alone(&partition).context("cannot open the ESP")?);
         let result = work(&mut Entries::open(&esp, (number, &version))?);
         Ok((result, Entries::open(&esp, (number, &version))?.status().ok()))
     })

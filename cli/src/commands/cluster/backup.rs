@@ -84,7 +84,10 @@ fn open(context: &Context, path: &Path) -> Result<(BackupHead, impl Read + use<>
     let opened = sealed.decrypt([&identity as &dyn age::Identity].into_iter());
     let mut plain =
         opened.context("it is not for this project's recovery key; name the right project with -C")?;
-    Ok((read_head(&mut plain)?, plain))
+    Ok((
+        read_head(&mut plain).context("it is damaged or cut short, or no backup that this version reads")?,
+        plain,
+    ))
 }
 
 async fn member(session: &Session) -> Result<MemberClient<Channel>> {

@@ -42,6 +42,10 @@ fn examples(path: &str, command: &clap::Command) -> Vec<String> {
     chosen.iter().map(|(line, _)| format!("ashlar {line}")).collect()
 }
 
+fn shown(command: &clap::Command) -> impl Iterator<Item = &clap::Command> {
+    command.get_subcommands().filter(|inner| !inner.is_hide_set())
+}
+
 fn below(path: &str, command: &clap::Command) -> String {
     format!("{path} {}", command.get_name()).trim().into()
 }
@@ -62,7 +66,7 @@ fn rows(path: &str, command: &clap::Command) -> String {
         let own = format!("| `{}` | {about} |\n", examples(&path, inner).join("`, `"));
         (if inner.is_subcommand_required_set() { String::new() } else { own }) + &rows(&path, inner)
     };
-    command.get_subcommands().map(row).collect()
+    shown(command).map(row).collect()
 }
 
 fn reference() -> String {
@@ -99,7 +103,7 @@ mod tests {
 
     fn assert_has_examples(path: &str, command: &clap::Command) {
         assert!(!examples(path, command).is_empty(), "add an example of `{path}` to examples.txt");
-        command.get_subcommands().for_each(|inner| assert_has_examples(&below(path, inner), inner));
+        shown(command).for_each(|inner| assert_has_examples(&below(path, inner), inner));
     }
 
     #[test]

@@ -17,6 +17,7 @@ test: test-build
 .PHONY: test-long
 test-long: test-build
 	cargo nextest run --locked --workspace --profile long
+	scripts/fuzz
 
 .PHONY: test-build
 test-build:
@@ -28,7 +29,7 @@ lint:
 	scripts/setup test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run scripts/*
+	shellcheck .ci/run scripts/* qemu-tests/benches/peers/by-hand qemu-tests/benches/peers/in-debian
 
 .PHONY: dist
 dist:
@@ -39,7 +40,7 @@ dist:
 .PHONY: bench
 bench:
 	scripts/setup bench
-	cargo build --locked --release --workspace --bins --examples
-	cargo bench --locked --workspace --bench figures --bench cluster --bench first_pod --bench update_memory
+	cargo build --locked --release --package ashlar --bins --examples
+	cargo bench --locked --workspace --bench figures --bench peers --bench cluster --bench first_pod --bench update_memory
 	ASHLAR=$(TARGET)/release/ashlar scripts/bench-flash
 	$(TARGET)/release/examples/netboot_clients $(TARGET)/release/ashlar examples/web

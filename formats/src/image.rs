@@ -12,8 +12,6 @@ pub const FORMAT: u32 = 1;
 
 /// In the root: [`ImageInfo`], as JSON.
 pub const INFO_PATH: &str = "/usr/lib/ashlar/image.json";
-/// In the root. The initramfs has the same program as `/init`.
-pub const INIT_PATH: &str = "/usr/lib/ashlar/init";
 pub const ROLE_MANAGER_PATH: &str = "/usr/lib/ashlar/role-manager";
 /// In the root and the initramfs: a link to init, which the kernel runs when it wants a module.
 pub const MODPROBE_PATH: &str = "/sbin/modprobe";

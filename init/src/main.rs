@@ -17,6 +17,7 @@ mod devices;
 mod duty;
 mod efi;
 mod files;
+mod heap;
 mod install;
 mod journal;
 mod loop_device;
@@ -69,6 +70,7 @@ fn be_init() -> ! {
 }
 
 fn run() -> Result<Power> {
+    heap::share_one();
     boot::mounts::kernel_file_systems()?;
     console::start();
     journal::capture_own_log();

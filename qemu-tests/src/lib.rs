@@ -16,6 +16,7 @@
 mod desk;
 mod guest;
 mod image;
+pub mod measure;
 mod vm;
 
 use std::path::{Path, PathBuf};

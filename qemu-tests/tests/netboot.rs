@@ -160,6 +160,70 @@ fn long_keys_are_enrolled_first_and_an_installed_machine_is_not_installed_again(
     });
 }
 
+/// The commands of docs/cluster.md for real machines.
+#[test]
+fn long_flashed_and_netbooted_machines_form_a_cluster() {
+    let image = || {
+        let manifest = "include = ['jobs', 'cluster']\nnode.cluster.bootstrap.election_timeout = '5s'";
+        Image::with("fleet", manifest)
+    };
+    isolated(image, |site, other| {
+        let mut netbooted = machine(&other.image, ",romfile=");
+        netbooted.add_blank("target", 8 * GIB, Bus::Virtio).boot_order = Some(2);
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        let desk = |line: &str| succeed(&mut shell(netbooted.folder.path(), &format!("ashlar {line}")));
+        let flashed = |name: &str, number: u8| {
+            let mut vm = Vm::diskless(&other.image);
+            ip(&format!("tuntap add {name} mode tap"));
+            ip(&format!("link set {name} master switch up"));
+            vm.machine.network = Network::None;
+            vm.add(&["-netdev", &format!("tap,id=port,ifname={name},script=no,downscript=no")]);
+            vm.add(&[
+                "-device",
+                &format!("virtio-net-pci,netdev=port,mac=52:54:00:00:00:0{number},romfile="),
+            ]);
+            vm.add_blank("target", 8 * GIB, Bus::Virtio).boot_order = Some(1);
+            vm.add_blank("stick", GIB, Bus::Virtio).boot_order = Some(2);
+            desk(&format!("flash {} --yes --node-config {name}.toml", vm.path("stick.raw").display()));
+            vm
+        };
+
+        desk("cluster bootstrap --output first.toml");
+        let first = flashed("first", 1);
+        let mut founder = first.boot();
+        founder.expect("[curator] serving");
+        let address = founder.sh("ip -4 -o address show eth0 | awk -F'[ /]+' '{ print $4 }'");
+        let via = format!("--via {address} --fingerprint {}", founder.fingerprint());
+        desk(&format!("cluster ticket {via} --uses 2 --approve --label way=ticket --output join.toml"));
+        let second = flashed("join", 2);
+        serve(&netbooted, "--install --node-config join.toml");
+        let mut joiners = [second.boot(), netbooted.boot()];
+
+        let config = fs::read_to_string(netbooted.path("join.toml")).unwrap().parse::<toml::Table>().unwrap();
+        let secret = config["cluster"]["join"]["ticket"].as_str().unwrap().split_once('.').unwrap().1;
+        for guest in &mut joiners {
+            guest.expect("erased the used ticket on the ESP");
+            assert_eq!(guest.sh("head -c4 /dev/vda4"), "LUKS");
+        }
+        for vm in [&second, &netbooted] {
+            let esp = format!("{}@@1M", vm.path("target.raw").display());
+            let kept = succeed(Command::new("mtype").args([
+                "-i",
+                &esp,
+                "::ashlar/node-config.json",
+                "::ashlar/saved*",
+            ]));
+            assert!(kept.contains("\"secret\"") && !kept.contains(secret));
+        }
+        eventually("both to be up", || {
+            let nodes: serde_json::Value =
+                serde_json::from_str(&desk("cluster nodes --selector way=ticket --json")).ok()?;
+            let is_up = |node: &&serde_json::Value| node["state"] == "up" && node["healthy"] == true;
+            (nodes.as_array()?.iter().filter(is_up).count() == 2).then_some(())
+        });
+    });
+}
+
 /// The card's option ROM is iPXE. Nothing signs it, so Secure Boot is off.
 fn ipxe_machine(image: &Image) -> Vm {
     let mut vm = machine(image, "");

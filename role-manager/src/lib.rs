@@ -18,6 +18,7 @@ mod jobs;
 pub mod kubernetes;
 mod metrics;
 mod node_key;
+pub mod owner;
 mod parts;
 mod roles;
 mod screen;

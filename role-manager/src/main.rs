@@ -1,4 +1,4 @@
-//! The role manager as init starts it; with a word, one of its cluster's services. Its stderr is the journal.
+//! The role manager as init starts it; with a word, a cluster's service or a helper. Its stderr is the journal.
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;
@@ -6,7 +6,7 @@ use std::{env, fs, process};
 
 use anyhow::{Context, Result, bail};
 use ashlar_formats::image::{API_PORT, INFO_PATH};
-use ashlar_role_manager::{RoleManager, cluster, curator, kubernetes};
+use ashlar_role_manager::{RoleManager, cluster, curator, kubernetes, owner};
 use tokio::signal::unix::{SignalKind, signal};
 
 struct Stderr;
@@ -44,6 +44,7 @@ async fn main() -> Result<()> {
         }
         Some((word, rest)) if word == "etcd" => match cluster::launch_etcd(rest)? {},
         Some((word, rest)) if word == "kubernetes" => kubernetes::run(rest).await,
+        Some((word, [recipient])) if word == "encrypt" => owner::encrypt(recipient),
         Some(_) => bail!("only init starts this program"),
     }
 }

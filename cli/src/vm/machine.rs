@@ -74,6 +74,8 @@ pub struct Machine {
     pub node_config: Option<PathBuf>,
     pub shares: Vec<Share>,
     pub job_port: bool,
+    /// Resets the machine when its init hangs, which ends the trial of an update.
+    pub watchdog: bool,
     pub extra_arguments: Vec<String>,
 }
 
@@ -91,6 +93,7 @@ impl Default for Machine {
             node_config: None,
             shares: Vec::new(),
             job_port: false,
+            watchdog: false,
             extra_arguments: Vec::new(),
         }
     }
@@ -172,6 +175,9 @@ impl Machine {
             qemu.add("-chardev", format!("socket,id=job,path={JOB_SOCKET},server=on,wait=off"));
             qemu.add("-device", "virtio-serial-pci,id=jobs,max_ports=2");
             qemu.add("-device", format!("virtserialport,bus=jobs.0,chardev=job,name={}", job::PORT_NAME));
+        }
+        if self.watchdog {
+            qemu.add("-device", "i6300esb");
         }
         Ok([qemu.0, self.extra_arguments.clone()].concat())
     }

@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use super::content;
 use crate::tree::{Entry, Kind, Tree};
 
-const LEVEL: i32 = 7;
+const LEVEL: i32 = 9;
 /// A frame ends with the entry that takes it to this size.
 const FRAME_SIZE: u64 = 4 << 20;
 

@@ -21,7 +21,7 @@ pub(crate) mod take;
 
 use anyhow::Result;
 use ashlar_formats::cmdline::BootMode;
-use ashlar_formats::image::{self, INFO_PATH, INIT_PATH, ImageInfo, ROLE_MANAGER_PATH, Trust};
+use ashlar_formats::image::{self, INFO_PATH, ImageInfo, ROLE_MANAGER_PATH, Trust};
 
 pub use self::cache::Cache;
 pub use self::fetch::{Fetcher, Mirrors};
@@ -64,7 +64,7 @@ impl Inputs<'_> {
         programs::add_libraries(&mut root, plan, &suppliers)?;
         programs::check_services(&root, plan)?;
 
-        let mut kernel = Kernel::open(plan, lock, &suppliers, cache)?;
+        let mut kernel = Kernel::open(plan, lock, &suppliers, cache, progress)?;
         kernel.add_to_root(&mut root, progress)?;
         let microcode = kernel.microcode()?;
         let mut initramfs = |mode| kernel.initramfs(mode, guest.init, &root);
@@ -83,7 +83,6 @@ impl Inputs<'_> {
         let info = self.info();
         let fallback = Origin { rank: Rank::Fallback, ..Origin::ASHLAR };
         root.put("/etc/os-release", Entry::bytes(os_release(&info).into_bytes(), 0o644), &fallback)?;
-        root.put_own(INIT_PATH, Entry::bytes(guest.init, 0o755))?;
         root.put_own(ROLE_MANAGER_PATH, Entry::bytes(guest.role_manager, 0o755))?;
         if plan.manifest.includes(ashlar_formats::kubernetes::LAYER) {
             images::add(&mut root, plan, guest.role_manager)?;

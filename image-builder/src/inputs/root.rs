@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, bail};
-use ashlar_formats::image::{INIT_PATH, MODPROBE_PATH};
+use ashlar_formats::image::MODPROBE_PATH;
 use ashlar_formats::service::capability_mask;
 
 use super::suppliers::Supplier;
@@ -101,7 +101,8 @@ impl<'a> Root<'a> {
     }
 
     pub fn new() -> Result<Self> {
-        let mut root = Self::skeleton(&MOUNT_POINTS, INIT_PATH)?;
+        // Init stays in memory from the initramfs, so the root needs no copy of it.
+        let mut root = Self::skeleton(&MOUNT_POINTS, "/proc/1/exe")?;
         for name in WRITTEN_BY_INIT {
             root.put_own(&format!("/etc/{name}"), Entry::link(format!("/run/ashlar/etc/{name}")))?;
         }

@@ -78,6 +78,19 @@ pub fn settings(manifest: &mut Manifest, source: &Source) -> Checked {
 fn kernel(kernel: &mut Kernel, place: &Place) -> Checked {
     let both = kernel.deb.is_some() && kernel.image.is_some();
     require(!both, &place.key("image"), "an image has one kernel", "remove deb or image")?;
+    let has_other = kernel.deb.is_some() || kernel.image.is_some();
+    require(
+        !(kernel.source && has_other),
+        &place.key("source"),
+        "an image has one kernel",
+        "remove source, or deb and image",
+    )?;
+    let unused = !kernel.source && !kernel.config.is_empty();
+    require(!unused, &place.key("config"), "only a kernel from source takes options", "add source = true")?;
+    let has_no_drivers =
+        kernel.source && kernel.hardware == super::Hardware::Generic && kernel.config.is_empty();
+    let help = "add hardware = \"vm\", or turn your machines' drivers on in a file that config names";
+    require(!has_no_drivers, &place.key("source"), "this kernel has drivers only for virtio machines", help)?;
     let stray = kernel.modules_dir.is_some() && kernel.image.is_none();
     require(!stray, &place.key("modules_dir"), "these modules have no kernel", "name it with image")?;
     kernel.deb.iter_mut().try_for_each(|name| deb_name(name, &place.key("deb")))?;

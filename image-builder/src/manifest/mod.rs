@@ -93,6 +93,10 @@ pub struct Kernel {
     pub cmdline: Vec<String>,
     /// Another of Debian's kernels, such as "linux-image-rt-amd64".
     pub deb: Option<String>,
+    /// Compile a small kernel for virtio machines from Debian's source, instead of taking Debian's build.
+    pub source: bool,
+    /// Files of more options for that kernel, in the syntax of its `.config`. Later ones win.
+    pub config: Vec<PathBuf>,
     /// A kernel of your own: a bzImage with the EFI stub.
     pub image: Option<PathBuf>,
     /// Its modules: the folder lib/modules/RELEASE that `make modules_install` wrote.

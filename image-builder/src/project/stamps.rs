@@ -100,6 +100,9 @@ pub fn of_inputs(plan: &Plan, guest: Guest) -> Result<String> {
     for (path, place) in local.iter().filter_map(|(path, place)| Some((path.as_ref()?, place))) {
         add_path(&mut hash, &local_source(&plan.dir, path, place)?.0);
     }
+    for (path, place) in placed(&kernel.config, plan.source.at("kernel.config")) {
+        add_path(&mut hash, &local_source(&plan.dir, path, &place)?.0);
+    }
     for (image, place) in placed(&plan.manifest.images, plan.source.at("images")) {
         add_path(&mut hash, &local_source(&plan.dir, &image.from, &place.key("from"))?.0);
     }

@@ -23,7 +23,7 @@ fn the_base_has_working_tools_and_no_shell() {
     assert!(
         !has(&contents.root, "sh") && !has(&contents.root, "dmsetup") && !has(&contents.root, "copyright")
     );
-    assert_eq!(bytes(&contents.root, "/sbin/modprobe"), b"init");
+    assert_eq!(contents.root.resolve("/sbin/modprobe").unwrap(), "/proc/1/exe");
     assert_eq!(bytes(&contents.initramfs, "/sbin/modprobe"), b"init");
     assert_eq!(contents.root.resolve("/etc/hosts").unwrap(), "/run/ashlar/etc/hosts");
     let size = |name: &str| packages.iter().find(|package| package.name == name).map(|package| package.bytes);
@@ -104,7 +104,7 @@ fn what_could_not_work_is_refused_with_its_cure() {
         (file("/dev/null", "/srv/null"), &["device"]),
         (file("www", "/var/www"), &["mounts over /var"]),
         (file("www/a", "/etc/hosts"), &["Ashlar's own"]),
-        (file("www/a", "/lib/ashlar/init"), &["Ashlar's own", "ashlar.toml:6"]),
+        (file("www/a", "/lib/ashlar/role-manager"), &["Ashlar's own", "ashlar.toml:6"]),
         (file("www/a", "/etc"), &["/etc is a folder"]),
         (file("www/a", "/a") + &file("crlf.sh", "/a"), &["also comes from ashlar.toml:6"]),
         ("[[packages]]\ndeb = 'busybox-statc'".into(), &["did you mean \"busybox-static\"", "ashlar.toml:5"]),

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use crate::node::{Node, Origin};
 use crate::supervisor::Supervisor;
 use crate::{clock, config, control, devices, duty, efi, install, journal, netboot, network, power, process};
-use crate::{pstore, readiness, shutdown, storage, update, uptime, watchdog};
+use crate::{heap, pstore, readiness, shutdown, storage, update, uptime, watchdog};
 
 /// Runs the node until it is to be switched off. An error means that there is no root to run it from.
 pub async fn run() -> Result<Power> {
@@ -28,10 +28,12 @@ pub async fn run() -> Result<Power> {
     duty::keep("reaper", process::reap);
     duty::keep("watchdog", move || watchdog::run(feeding.clone()));
     duty::keep("devices", devices::run);
+    duty::keep("heap", heap::trim);
 
     let node = Arc::new(mount_root().await?);
     log::info!("{} {}, Secure Boot {}", node.image.name, node.image.version, secure_boot_state());
     devices::use_new_root();
+    storage::load_drivers(&node);
     for name in node.image.load_modules.clone() {
         tokio::spawn(async move {
             devices::load_module(&name).await.inspect_err(|error| log::warn!("{error:#}"))

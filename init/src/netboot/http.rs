@@ -63,7 +63,7 @@ impl Sink for File {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-struct Head {
+pub(super) struct Head {
     status: u16,
     /// Where in the file the body begins and ends.
     start: u64,
@@ -73,7 +73,7 @@ struct Head {
 
 impl Head {
     /// `None` while it is incomplete.
-    fn parse(bytes: &[u8]) -> Result<Option<Self>> {
+    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>> {
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut response = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(size) = response.parse(bytes).context("the answer is not HTTP")?

@@ -30,7 +30,7 @@ use self::data::{Change, DataDisks};
 use self::ext4::Check;
 use self::state::State;
 use self::tpm::PolicyKey;
-use crate::node::Node;
+use crate::node::{Node, Origin};
 use crate::process::Output;
 use crate::{devices, uptime};
 
@@ -167,6 +167,19 @@ impl Storage {
             "{what} destroyed. The node is {}.",
             if then == Power::Off { "powering off" } else { "rebooting" }
         ))
+    }
+}
+
+/// Starts on the modules that opening state will wait for, so that they load while the TPM works.
+pub fn load_drivers(node: &Node) {
+    if matches!(node.origin, Origin::Disk { .. }) {
+        // Whoever needs one asks again, and reports a failure.
+        tokio::spawn(async {
+            let _ = devices::load_module("ext4").await;
+            if seal::is_tpm_listed() {
+                let _ = devices::load_module("dm-crypt").await;
+            }
+        });
     }
 }
 

@@ -75,10 +75,14 @@ async fn with_tpm<T: Send + 'static>(
     .await
 }
 
+pub fn is_tpm_listed() -> bool {
+    Path::new("/sys/firmware/acpi/tables/TPM2").exists()
+}
+
 /// A TPM that the firmware lists counts even if its driver fails, lest it be taken for none and come back later.
 async fn has_tpm() -> bool {
     let has_driver = || Path::new(DEVICES[1]).exists();
-    let listed = Path::new("/sys/firmware/acpi/tables/TPM2").exists();
+    let listed = is_tpm_listed();
     if listed && !has_driver() {
         let mut changes = devices::changes();
         let appears = async {

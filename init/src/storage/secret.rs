@@ -2,7 +2,8 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, ensure};
+use ashlar_formats::image::ROLE_MANAGER_PATH;
 use ashlar_formats::storage::luks::{KEY_SIZE, KeyDigest};
 use ashlar_formats::storage::{RecoveryKey, WrappedKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,6 +11,9 @@ use hmac::{Hmac, KeyInit, Mac};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 use zeroize::Zeroizing;
+
+use super::{DISK_LIMIT, last_words};
+use crate::process::{self, Command};
 
 /// A header that asks for more was not made here, and must not hold up the boot.
 const MOST_ITERATIONS: u32 = 10_000;
@@ -60,13 +64,14 @@ impl VolumeKey {
         RecoveryKey(hmac(self.bytes(), &[b"ashlar-recovery-1"]))
     }
 
-    pub fn wrapped_recovery_key(&self, recipient: &str) -> Result<WrappedKey> {
-        #[expect(deprecated, reason = "the recovery key is X25519, which every version of age can read")]
-        let owner: age::x25519::Recipient = (recipient.parse())
-            .map_err(|fault| anyhow!("the image's recovery key is not an age recipient: {fault}"))?;
+    /// The role manager's program encrypts it, which keeps `age` out of init and so out of memory.
+    pub async fn wrapped_recovery_key(&self, recipient: &str) -> Result<WrappedKey> {
         let mut line = Zeroizing::new(Vec::with_capacity(128));
         writeln!(line, "{}", *Zeroizing::new(self.recovery_key().passphrase()))?;
-        Ok(WrappedKey::new(recipient, &age::encrypt(&owner, &line)?))
+        let command = Command::new(ROLE_MANAGER_PATH).args(["encrypt", recipient]).stdin(&*line);
+        let output = process::run(command, DISK_LIMIT).await?;
+        ensure!(output.exit.is_success(), "cannot encrypt the recovery key: {}", last_words(&output));
+        Ok(WrappedKey::new(recipient, &output.stdout))
     }
 
     /// Whether this is the key of the volume whose header has `digest`.

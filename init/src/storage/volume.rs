@@ -86,7 +86,7 @@ impl Volume {
         self.zero_start().await?;
         let device = self.device();
         if let Some(key) = key {
-            let recovery = key.wrapped_recovery_key(owner)?;
+            let recovery = key.wrapped_recovery_key(owner).await?;
             cryptsetup::format(&device, key).await?;
             self.map(key).await?;
             let tokens = async {
@@ -169,7 +169,7 @@ impl Volume {
     /// From the key itself if that is known, since anyone who held the disk could have changed the header.
     pub async fn recovery_key(&self, key: Option<&VolumeKey>, owner: &str) -> Result<WrappedKey> {
         match key {
-            Some(key) => key.wrapped_recovery_key(owner),
+            Some(key) => key.wrapped_recovery_key(owner).await,
             None => Ok(WrappedKey::from_header(&self.header().await?)?),
         }
     }
@@ -180,7 +180,7 @@ impl Volume {
             .filter_map(|(id, token)| Some((id, token?)))
             .partition(|(_, token)| token.recipient == owner);
         if current.is_empty() {
-            cryptsetup::add_token(&self.device(), WrappedKey::TOKEN, &key.wrapped_recovery_key(owner)?)
+            cryptsetup::add_token(&self.device(), WrappedKey::TOKEN, &key.wrapped_recovery_key(owner).await?)
                 .await?;
         }
         for (id, _) in stale {

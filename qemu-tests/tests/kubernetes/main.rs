@@ -1,5 +1,6 @@
 //! Kubernetes on a cluster of VMs. A boot is dear, so one cluster serves many checks.
 
+mod customised;
 mod records;
 mod site;
 

@@ -53,11 +53,12 @@ pub fn saved_busybox() -> std::path::PathBuf {
     archive
 }
 
-fn image() -> Image {
+/// `more` is TOML for the manifest's top.
+pub fn image(label: &str, more: &str) -> Image {
     let archive = saved_busybox();
     Image::with(
-        "kubernetes",
-        &format!("images = [{{ from = {} }}]\n{}", json!(archive), include_str!("manifest.toml")),
+        label,
+        &format!("images = [{{ from = {} }}]\n{more}\n{}", json!(archive), include_str!("manifest.toml")),
     )
 }
 
@@ -67,7 +68,11 @@ impl Site {
     }
 
     pub fn up(nodes: u8) -> Self {
-        let site = Self::of(Desk::new(image()));
+        Self::up_with(image("kubernetes", ""), nodes)
+    }
+
+    pub fn up_with(image: Image, nodes: u8) -> Self {
+        let site = Self::of(Desk::new(image));
         site.desk.ok(&format!("cluster up --nodes {nodes} --cpus 1 --timeout 900"));
         site.desk.ok("cluster kubeconfig --output kubeconfig");
         site.reached("the cluster is up");

@@ -8,6 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
+use ashlar_formats::release::{ESP_FALLBACK_LOADER, ESP_LOADER};
 use ashlar_formats::units::MIB;
 use ashlar_qemu_tests::{Bus, Guest, Image, Vm, eventually, succeed};
 
@@ -128,7 +129,8 @@ fn long_a_version_whose_init_hangs_is_given_up() {
         "node.roles = ['ice']\n[roles.ice.services.ice]\nprivileged = true\ncommand = ['/usr/bin/sh', '-c', '{freeze}']"
     );
     let hangs = version("2-hangs", &role);
-    let vm = Vm::new(&first());
+    let mut vm = Vm::new(&first());
+    vm.machine.watchdog = true;
     let mut guest = vm.boot_ready();
     guest.sh(MARK);
     assert_comes_back(&mut guest, &hangs, "", "crashed, hung or lost power");
@@ -149,6 +151,19 @@ fn long_keys_are_rotated_by_two_updates_and_dbx_is_obeyed() {
     };
     let (both, only_new) = (with_keys("2", &old, &[&old, &new]), with_keys("3", &new, &[&new]));
     let mut vm = Vm::new(&old);
+    // The machine begins with other bytes for a boot loader, as it would with an older release's.
+    let on_esp = |vm: &Vm, script: &str| {
+        let loaders = format!("for loader in {ESP_LOADER} {ESP_FALLBACK_LOADER}; do {script}; done");
+        succeed(ashlar_qemu_tests::shell(vm.folder.path(), &loaders).env("KEYS", old.dir.join("keys")))
+    };
+    let hashes = |vm: &Vm| on_esp(vm, "mtype -i system.raw@@1M ::$loader | sha256sum");
+    let current = hashes(&vm);
+    on_esp(
+        &vm,
+        "mcopy -n -i system.raw@@1M ::$loader old.efi; sbattach --remove old.efi
+         sbsign --key $KEYS/db.key --cert $KEYS/db.crt old.efi; mcopy -o -i system.raw@@1M old.efi.signed ::$loader",
+    );
+    assert_ne!(hashes(&vm), current);
     let mut guest = vm.boot_ready();
     guest.sh(MARK);
     fails(&mut update(&guest, &update_of(&only_new), ""), "not trusted here");
@@ -157,6 +172,7 @@ fn long_keys_are_rotated_by_two_updates_and_dbx_is_obeyed() {
 
     vm.image = only_new.clone();
     let mut guest = vm.boot_ready();
+    eventually("both copies of the new loader", || (hashes(&vm) == current).then_some(()));
     json(&mut update(&guest, &update_of(&only_new), ""));
     assert_runs(&mut guest, "3");
     fails(&mut update(&guest, &version("4", ""), ""), "not trusted here");

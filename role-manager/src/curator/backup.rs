@@ -20,6 +20,7 @@ use super::{Curator, now};
 const FOLDER: &str = "snapshots";
 const DRAFT: &str = "snapshot.new";
 const PIECE_TIME: Duration = Duration::from_secs(60);
+const SNAPSHOT_TIME: Duration = Duration::from_secs(1800);
 /// A member that has no snapshot yet takes one after this, at the latest.
 const FIRST_AFTER: Duration = Duration::from_secs(600);
 
@@ -37,12 +38,8 @@ impl Write for Outlet {
     }
 }
 
-#[allow(deprecated, reason = "X25519 is the one kind of key that every release of the `age` program reads")]
 fn seal(curator: &Curator, outlet: Outlet) -> Result<age::stream::StreamWriter<Outlet>> {
-    let owner: age::x25519::Recipient =
-        curator.orders.recovery.parse().map_err(|_| anyhow!("the image has no recovery key"))?;
-    let mut writer =
-        age::Encryptor::with_recipients([&owner as &dyn age::Recipient].into_iter())?.wrap_output(outlet)?;
+    let mut writer = crate::owner::encrypting(&curator.orders.recovery, outlet)?;
     writer.write_all(&ashlar_api::backup::head(&curator.charter, now()))?;
     Ok(writer)
 }
@@ -115,10 +112,12 @@ pub async fn on_schedule(curator: Arc<Curator>) -> Result<()> {
         }
         tried = Some(Instant::now());
         if most > 0 && kept().pop().is_none_or(|(time, _)| now().abs_diff(time) >= interval.as_secs()) {
-            let taken = take(&curator).await;
+            let taken = timeout(SNAPSHOT_TIME, take(&curator)).await;
             // On a full disk, a part of one must not take etcd's room.
             let _ = fs::remove_file(DRAFT).await;
-            taken.context("cannot take a snapshot")?;
+            taken
+                .unwrap_or_else(|_| Err(anyhow!("the disk is too slow")))
+                .context("cannot take a snapshot")?;
         }
         for (_, path) in kept().into_iter().rev().skip(most) {
             fs::remove_file(path).await?;

@@ -153,6 +153,7 @@ pub fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<b
         cpus: record.cpus,
         memory: record.memory,
         tpm: record.tpm,
+        watchdog: true,
         disks: vec![Disk {
             path,
             format: "raw",

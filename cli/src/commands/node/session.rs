@@ -23,6 +23,8 @@ use crate::commands::{Context, cluster};
 use crate::vm::store;
 
 const ANSWER_TIME: Duration = Duration::from_secs(60);
+/// Longer than a node gives the check of a large file system.
+const WORK_TIME: Duration = Duration::from_secs(5 * 3600);
 /// How far a VM's console may lag behind its API.
 const CONSOLE_TIME: Duration = Duration::from_secs(10);
 
@@ -247,7 +249,10 @@ pub fn explain(status: Status) -> anyhow::Error {
 
 /// The answer to a call that may take as long as a disk does. A node that has gone is still noticed.
 pub async fn patiently<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
-    call.await.map(Response::into_inner).map_err(explain)
+    let answer = timeout(WORK_TIME, call).await;
+    let answer = answer
+        .map_err(|_| anyhow!("the node has not finished after {WORK_TIME:?}; see `ashlar node status`"))?;
+    answer.map(Response::into_inner).map_err(explain)
 }
 
 pub async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {

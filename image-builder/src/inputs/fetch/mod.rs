@@ -6,7 +6,7 @@
 mod apt;
 pub(super) mod conda;
 mod mirrors;
-mod tool;
+pub(super) mod tool;
 pub(super) mod url;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -4,6 +4,8 @@
 
 mod microcode;
 mod modules;
+mod options;
+mod source;
 
 use std::fs::File;
 use std::io::Read;
@@ -33,6 +35,7 @@ struct Boot {
     suite: String,
     components: Vec<String>,
     kernel: String,
+    source: String,
     loader_package: String,
     loader: String,
     stub: String,
@@ -92,7 +95,9 @@ pub fn debs(plan: &Plan) -> Vec<(String, Place)> {
     let mut debs: Vec<_> =
         stock.chain([&BOOT.loader_package]).map(|name| (name.clone(), place.clone())).collect();
     debs.extend(placed(&settings.firmware, place.key("firmware")).map(|(name, place)| (name.clone(), place)));
-    if settings.image.is_none() {
+    if settings.source {
+        debs.push((BOOT.source.clone(), place.key("source")));
+    } else if settings.image.is_none() {
         debs.push((settings.deb.as_ref().unwrap_or(&BOOT.kernel).clone(), place.key("deb")));
     }
     debs
@@ -111,7 +116,13 @@ pub struct Kernel<'a> {
 }
 
 impl<'a> Kernel<'a> {
-    pub fn open(plan: &'a Plan, lock: &Lock, suppliers: &'a Suppliers, cache: &'a Cache) -> Result<Self> {
+    pub fn open(
+        plan: &'a Plan,
+        lock: &Lock,
+        suppliers: &'a Suppliers,
+        cache: &'a Cache,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
         let (settings, place) = (&plan.manifest.kernel, plan.source.at("kernel"));
         let (image, store) = match &settings.image {
             Some(image) => {
@@ -119,6 +130,13 @@ impl<'a> Kernel<'a> {
                 let modules =
                     settings.modules_dir.as_deref().map(|dir| own(dir, "modules_dir")).transpose()?;
                 (own(image, "image")?, Store::Folder(modules.unwrap_or_default()))
+            }
+            None if settings.source => {
+                let built = source::kernel(plan, suppliers.deb(&BOOT.source)?, cache, progress)?;
+                (
+                    built.file(source::IMAGE)?.0,
+                    Store::BuiltIn(String::from_utf8(built.read(source::BUILTIN)?)?),
+                )
             }
             None => {
                 // The name is usually that of an empty package, which depends on the real one.
@@ -171,7 +189,9 @@ impl<'a> Kernel<'a> {
         let mut names = Names::new();
         for (wanted, place) in placed(list, self.plan.source.at("kernel").key(key)) {
             let Some(found) = self.catalog.select(wanted) else {
+                let built_in = || "turn its option on, in a file that config names".into();
                 let help = nearest(wanted, self.catalog.names()).map(|near| choices(near, &[near]));
+                let help = help.or(self.plan.manifest.kernel.source.then(built_in));
                 let help =
                     help.unwrap_or("give a name as lsmod shows it, or a path such as \"fs/xfs\"".into());
                 bail!(place.refuse(format!("kernel {} has no module {wanted}", self.release), help));
@@ -189,7 +209,7 @@ impl<'a> Kernel<'a> {
         }
         let all_lists: fn(&Drivers) -> Vec<&Vec<String>> =
             |set| vec![&set.always, &set.disk, &set.installer, &set.netboot, &set.root];
-        if settings.deb.is_none() && settings.image.is_none() {
+        if settings.deb.is_none() && settings.image.is_none() && !settings.source {
             for name in drivers(self.plan).flat_map(all_lists).flatten().filter(lacks) {
                 progress.warn(&format!("Debian's kernel {} no longer has the driver {name}", self.release));
             }
@@ -198,7 +218,9 @@ impl<'a> Kernel<'a> {
         let mut added = self.added("modules", &settings.modules)?;
         added.extend(self.added("boot_modules", &settings.boot_modules)?);
         added.extend(self.added("load", &settings.load)?);
-        let names = self.install(root, &self.stock(all_lists) | &added)?;
+        // These are in the kernel before the root is, so its copies are hardly ever read.
+        let early = self.catalog.closure(self.stock(|set| vec![&set.always, &set.disk]))?;
+        let names = self.install(root, &self.stock(all_lists) | &added, &early)?;
         let foreign = |name: &String| self.catalog.built_for(name).filter(|release| *release != self.release);
         if let Some(other) = names.iter().find_map(foreign) {
             let message = format!("these modules are for kernel {other}, and the image is {}", self.release);
@@ -224,7 +246,7 @@ impl<'a> Kernel<'a> {
         });
         let added = self.added("boot_modules", &self.plan.manifest.kernel.boot_modules)?;
         let mut initramfs = Root::initramfs(init)?;
-        for name in self.install(&mut initramfs, &stock | &added)? {
+        for name in self.install(&mut initramfs, &stock | &added, &Names::new())? {
             for path in self.catalog.firmware(&name).iter().map(|file| format!("{FIRMWARE_DIR}/{file}")) {
                 if let Some((_, entry)) = root.find(&path) {
                     initramfs.tree.insert(&path, entry.clone())?;
@@ -235,10 +257,10 @@ impl<'a> Kernel<'a> {
     }
 
     /// Gives `names` with all that they need.
-    fn install(&mut self, root: &mut Root<'a>, names: Names) -> Result<Names> {
+    fn install(&mut self, root: &mut Root<'a>, names: Names, keep_packed: &Names) -> Result<Names> {
         let names = self.catalog.closure(names)?;
         let unpacked = self.catalog.closure(self.stock(|set| vec![&set.unpacked]))?;
-        self.catalog.install(root, &names, &unpacked)?;
+        self.catalog.install(root, &names, &(&unpacked - keep_packed))?;
         for file in names.iter().flat_map(|name| self.catalog.firmware(name)) {
             let wanted = format!("{FIRMWARE_DIR}/{file}");
             let glob =

@@ -32,6 +32,8 @@ pub type Names = BTreeSet<String>;
 pub enum Store<'a> {
     Package(&'a Supplier),
     Folder(PathBuf),
+    /// No modules, only the list of what is built in.
+    BuiltIn(String),
 }
 
 /// Every module of one kernel.
@@ -72,6 +74,7 @@ impl<'a> Catalog<'a> {
                 package.listing().under(&folder).map(|(path, _)| path[folder.len() + 1..].into()).collect(),
                 Some(String::from_utf8(package.files().read(&format!("{folder}/{BUILTIN_FILE}"))?)?),
             ),
+            Store::BuiltIn(list) => (Vec::new(), Some(list.clone())),
             Store::Folder(dir) if dir == Path::new("") => (Vec::new(), None),
             Store::Folder(dir) => (
                 walk(dir)?.into_iter().map(|(path, _)| path).collect(),
@@ -124,6 +127,7 @@ impl<'a> Catalog<'a> {
             Store::Folder(dir) => {
                 (dir.join(path), dir.join(path).metadata()?.len(), hash_file(&dir.join(path))?)
             }
+            Store::BuiltIn(_) => anyhow::bail!("the kernel has no modules"),
         };
         let key = format!("{hash}-module");
         if !self.cache.has(&key) {

@@ -124,7 +124,7 @@ fn wrap(from: Ipv4Addr, payload: &[u8]) -> Vec<u8> {
 }
 
 /// The UDP checksum is not checked: a hypervisor leaves it for a card to fill in, and there is none.
-fn unwrap(packet: &[u8]) -> Option<&[u8]> {
+pub(super) fn unwrap(packet: &[u8]) -> Option<&[u8]> {
     let (ip, udp) = packet.split_at_checked(usize::from(packet.first()? & 0xf) * 4)?;
     let length = u16::from_be_bytes(*udp.get(4..)?.first_chunk()?);
     udp.get(UDP_HEADER..length.into()).filter(|_| ip.len() >= IP_HEADER && checksum(ip) == [0, 0])

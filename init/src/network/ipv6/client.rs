@@ -9,6 +9,7 @@ use ashlar_formats::network::Mac;
 use tokio::time::Instant;
 
 use super::message::{self, NOT_ON_LINK, Options, SUCCESS, code, kind, option};
+use super::router::Want;
 use crate::network::clients::{Dice, Event};
 use crate::network::offer::{Offer, domains, is_host, servers};
 
@@ -23,12 +24,6 @@ const LONGEST_SERVER_ID: usize = 130;
 /// A DUID made of an Ethernet address. It needs no storage, so a diskless node has the same one each boot.
 const DUID_PREFIX: [u8; 4] = [0, 3, 0, 1];
 const ASSOCIATION_ID: [u8; 4] = [0, 0, 0, 1];
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Want {
-    Settings,
-    Address,
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Lease {

@@ -17,8 +17,9 @@ use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 use tokio::net::UdpSocket;
 use tokio::time::Instant;
 
-use self::client::{Client, Want};
+use self::client::Client;
 use self::router::Routers;
+use self::router::Want;
 use super::clients::{Conditions, Dice, Event, Port, until};
 use super::offer::{Offer, Source};
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use ashlar_formats::network::{MAX_DNS_SERVERS, MAX_SEARCH_DOMAINS};
 use tokio::time::Instant;
 
-use super::client::Want;
 use crate::network::offer::{Offer, domains, servers};
 
 pub const ADVERTISEMENT: u8 = 134;
@@ -19,6 +18,13 @@ const MANAGED: u8 = 0x80;
 const OTHER_SETTINGS: u8 = 0x40;
 const DNS_SERVERS: u8 = 25;
 const SEARCH_LIST: u8 = 31;
+
+/// Of DHCPv6.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Want {
+    Settings,
+    Address,
+}
 
 /// Does no I/O and reads no clock.
 #[derive(Default)]

@@ -5,8 +5,9 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use tokio::time::Instant;
 
-use super::client::{Client, Want};
+use super::client::Client;
 use super::message::{NOT_ON_LINK, code, decode, encode, kind, option};
+use super::router::Want;
 use crate::network::clients::{Dice, Event};
 
 struct Trial {

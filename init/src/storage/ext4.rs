@@ -106,7 +106,13 @@ pub async fn mount(device: &Path, folder: &Path, how: Check) -> Result<()> {
     devices::load_module("ext4").await?;
     let (superblock, device_size) = examine(device).await?;
     match (how, &superblock) {
-        (Check::Repair, _) => check(device, &["-f", "-y"]).await?,
+        (Check::Repair, _) => {
+            // The spare superblocks of a volume that has grown ask for the journal. E2fsck replays it and gives up.
+            if let Err(error) = check(device, &["-f", "-y"]).await {
+                log::warn!("{error:#}; checking it once more");
+                check(device, &["-f", "-y"]).await?;
+            }
+        }
         (_, None) => bail!(
             "it holds no file system that can be read, and is left as it is; `ashlar node repair` looks for a \
              spare superblock, and `ashlar node reset` erases it"

@@ -53,8 +53,8 @@ fn long_25_cuts_in_an_installation() {
     image.build("installer");
     let new_vm = || {
         let mut vm = Vm::diskless(&image);
-        vm.add_blank("system", 2 * GIB, Bus::Nvme).boot_order = Some(1);
-        vm.add_copy("stick", &image.out("test-installer.raw"), GIB, Bus::Usb).boot_order = Some(2);
+        vm.add_blank("system", 2 * GIB, Bus::Virtio).boot_order = Some(1);
+        vm.add_copy("stick", &image.out("test-installer.raw"), GIB, Bus::Virtio).boot_order = Some(2);
         vm
     };
     cut_until_ready(new_vm, "installer: installing", "restarting into", 25);

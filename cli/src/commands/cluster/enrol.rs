@@ -1,6 +1,7 @@
 //! How nodes come and go: the configs that found and join a cluster, approval, and decommissioning.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use ashlar_api::Fingerprint;
@@ -12,10 +13,13 @@ use ashlar_formats::node_config::NodeConfig;
 use ashlar_formats::units::Span;
 use ashlar_image_builder::manifest::{Plan, read_node_config, read_toml};
 use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use super::contact::Cluster;
 use super::{Context, pair, show};
 use crate::commands::node::terminal::{self, IfThere, ask, note};
+
+const ADDRESS_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Default, clap::Args)]
 pub struct Output {
@@ -126,10 +130,26 @@ enum Other {
 }
 
 pub async fn make_ticket(cluster: &mut Cluster, ticket: v1::Ticket) -> Result<Join> {
+    wait_for_an_address(cluster).await?;
     let made = cluster.call(async |mut client| client.create_ticket(ticket.clone()).await).await?;
     let addresses =
         made.curators.into_iter().map(|entry| entry.address).filter(|address| !address.is_empty());
     Ok(Join { addresses: addresses.collect(), ca: cluster.authority(), ticket: made.token })
+}
+
+/// A cluster that was founded a moment ago does not know yet where its member is.
+async fn wait_for_an_address(cluster: &mut Cluster) -> Result<()> {
+    let deadline = Instant::now() + ADDRESS_WAIT;
+    let has_address =
+        |node: &v1::NodeRecord| node.seat.is_some() && node.report.iter().any(|it| !it.address.is_empty());
+    while !cluster.nodes().await?.iter().flat_map(|node| &node.record).any(has_address) {
+        ensure!(
+            Instant::now() < deadline,
+            "no consensus member has reported an address; see `ashlar cluster nodes`"
+        );
+        sleep(Duration::from_millis(500)).await;
+    }
+    Ok(())
 }
 
 impl Ticket {

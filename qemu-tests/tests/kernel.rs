@@ -1,21 +1,17 @@
 //! The kernel that is compiled from source.
 
 use std::fs;
-use std::path::Path;
 
-use ashlar_qemu_tests::{Image, Vm, succeed};
+use ashlar_qemu_tests::{Image, Vm, ashlar, succeed};
 
 #[test]
-fn long_a_kernel_from_source_takes_the_users_options_and_runs_a_node() {
-    let fragment = Path::new(env!("CARGO_TARGET_TMPDIR")).join("mine.config");
-    fs::write(&fragment, "\u{feff}CONFIG_LOCALVERSION=\"-mine\"\r\n").unwrap();
-    let config = serde_json::json!([fragment]);
-    let image = Image::with("source", &format!("kernel = {{ source = true, config = {config} }}"));
+fn long_a_kernel_from_source_runs_a_node_and_a_lost_option_is_refused() {
+    let image = Image::with("source", "kernel.source = true");
     let vm = Vm::new(&image);
     let mut guest = vm.boot_ready();
     let status = guest.status();
     assert!(
-        status.boot.kernel.ends_with("-mine") && status.boot.secure_boot && status.storage.encrypted,
+        status.boot.kernel.ends_with("-ashlar") && status.boot.secure_boot && status.storage.encrypted,
         "{status:?}"
     );
     assert!(!status.network.addresses.is_empty());
@@ -23,8 +19,16 @@ fn long_a_kernel_from_source_takes_the_users_options_and_runs_a_node() {
     guest.power_off();
     assert_eq!(vm.boot_ready().sh("cat /var/file"), "kept");
 
-    let share = format!("{}:/shared:ro", env!("CARGO_TARGET_TMPDIR"));
+    fs::write(vm.path("mine.config"), "\u{feff}CONFIG_MINIX_FS=y\r\nCONFIG_XFS_QUOTA=y\r\n").unwrap();
+    let share = format!("{}:/shared:ro", vm.folder.path().display());
     let said =
         succeed(vm.ashlar().args(["run", "--fast", "--share", &share, "--", "cat", "/shared/mine.config"]));
-    assert!(said.contains("-mine"), "{said}");
+    assert!(said.contains("MINIX"), "{said}");
+
+    let manifest = "name = 'test'\nversion = '1'\nkernel = { source = true, config = ['mine.config'] }";
+    fs::write(vm.path("ashlar.toml"), manifest).unwrap();
+    let refusal =
+        ashlar(vm.folder.path()).arg("-C").arg(vm.folder.path()).arg("build").output().unwrap().stderr;
+    let refusal = String::from_utf8_lossy(&refusal);
+    assert!(refusal.contains("mine.config:2: CONFIG_XFS_QUOTA=y came out as n"), "{refusal}");
 }

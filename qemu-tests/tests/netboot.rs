@@ -194,7 +194,9 @@ fn long_flashed_and_netbooted_machines_form_a_cluster() {
         founder.expect("[curator] serving");
         let address = founder.sh("ip -4 -o address show eth0 | awk -F'[ /]+' '{ print $4 }'");
         let via = format!("--via {address} --fingerprint {}", founder.fingerprint());
-        desk(&format!("cluster ticket {via} --uses 2 --approve --label way=ticket --output join.toml"));
+        desk(&format!(
+            "cluster ticket {via} --uses 2 --approve --role probe --label way=ticket --output join.toml"
+        ));
         let second = flashed("join", 2);
         serve(&netbooted, "--install --node-config join.toml");
         let mut joiners = [second.boot(), netbooted.boot()];
@@ -207,13 +209,10 @@ fn long_flashed_and_netbooted_machines_form_a_cluster() {
         }
         for vm in [&second, &netbooted] {
             let esp = format!("{}@@1M", vm.path("target.raw").display());
-            let kept = succeed(Command::new("mtype").args([
-                "-i",
-                &esp,
-                "::ashlar/node-config.json",
-                "::ashlar/saved*",
-            ]));
-            assert!(kept.contains("\"secret\"") && !kept.contains(secret));
+            for file in ["::ashlar/node-config.json", "::ashlar/saved-config.0"] {
+                let kept = succeed(Command::new("mtype").args(["-i", &esp, file]));
+                assert!(kept.contains("\"secret\"") && !kept.contains(secret), "{file}");
+            }
         }
         eventually("both to be up", || {
             let nodes: serde_json::Value =

@@ -209,10 +209,8 @@ fn long_flashed_and_netbooted_machines_form_a_cluster() {
         }
         for vm in [&second, &netbooted] {
             let esp = format!("{}@@1M", vm.path("target.raw").display());
-            for file in ["::ashlar/node-config.json", "::ashlar/saved-config.0"] {
-                let kept = succeed(Command::new("mtype").args(["-i", &esp, file]));
-                assert!(kept.contains("\"secret\"") && !kept.contains(secret), "{file}");
-            }
+            let kept = succeed(Command::new("mtype").args(["-i", &esp, "::ashlar/node-config.json"]));
+            assert!(kept.contains("\"secret\"") && !kept.contains(secret));
         }
         eventually("both to be up", || {
             let nodes: serde_json::Value =

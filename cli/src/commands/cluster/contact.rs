@@ -55,6 +55,9 @@ struct Known {
     authority: PublicKey,
     /// Node ids and addresses.
     curators: Vec<(String, String)>,
+    /// It was named by one of our VMs. Its addresses then mean nothing on the host's network.
+    #[serde(default)]
+    of_vms: bool,
 }
 
 /// One for each project folder.
@@ -69,16 +72,6 @@ pub fn forget(context: &Context) -> Result<()> {
     match fs::remove_file(known_file(context)?) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
         _ => Ok(()),
-    }
-}
-
-/// How to reach a port of a node: through its VM if it is one of ours, or else at its address.
-pub fn route(id: &str, address: &str, port: u16) -> Result<SocketAddr> {
-    match store::with_node(id)? {
-        Some(vm) => vm.reach(port),
-        None => {
-            Ok((address.parse::<IpAddr>().with_context(|| format!("{id} has no address yet"))?, port).into())
-        }
     }
 }
 
@@ -109,7 +102,7 @@ impl Cluster {
     pub async fn open(context: &Context, reach: &Reach) -> Result<Self> {
         let file = known_file(context)?;
         let known = match (&reach.via, fs::read(&file)) {
-            (Some(node), _) => Known::from(membership(context, node, &reach.trust).await?.1)?,
+            (Some(node), _) => Known::from(membership(context, node, &reach.trust).await?.1, node)?,
             (None, Ok(bytes)) => serde_json::from_slice(&bytes)
                 .with_context(|| format!("{} is damaged; give --via again", file.display()))?,
             (None, Err(_)) => bail!(
@@ -128,6 +121,11 @@ impl Cluster {
         self.known.authority
     }
 
+    /// How to reach a port of a node: through its VM if it is one of ours, or else at its address.
+    pub fn route(&self, id: &str, address: &str, port: u16) -> Result<SocketAddr> {
+        self.known.route(id, address, port)
+    }
+
     fn remember(&self) -> Result<()> {
         self.file.parent().map_or(Ok(()), fs::create_dir_all)?;
         write_private(&self.file, &serde_json::to_vec_pretty(&self.known)?, IfThere::Replace)
@@ -138,7 +136,8 @@ impl Cluster {
         ensure!(!self.known.curators.is_empty(), "no curator is known; name a node with --via");
         let attempt = async |(id, address): &(String, String)| {
             let channel =
-                curator_at(route(id, address, CURATOR_PORT)?, &self.identity, self.known.authority).await;
+                curator_at(self.route(id, address, CURATOR_PORT)?, &self.identity, self.known.authority)
+                    .await;
             let mut client = Client::new(channel.with_context(|| format!("{id} at {address}"))?)
                 .max_decoding_message_size(LARGEST_REPLY);
             // A refusal is an answer, and the call itself will get it too.
@@ -222,26 +221,34 @@ fn may_pass(status: &Status) -> bool {
 }
 
 impl Known {
-    fn from(info: MemberInfo) -> Result<Self> {
+    fn from(info: MemberInfo, via: &str) -> Result<Self> {
         let authority = PublicKey(info.authority[..].try_into().context("the node's answer is malformed")?);
         Ok(Self {
             format: FORMAT,
             authority,
             curators: info.curators.into_iter().map(|entry| (entry.id, entry.address)).collect(),
+            of_vms: store::node_in(via.trim()).is_some(),
         })
+    }
+
+    fn route(&self, id: &str, address: &str, port: u16) -> Result<SocketAddr> {
+        if let Some(vm) = store::with_node(id)? {
+            return vm.reach(port);
+        }
+        ensure!(
+            !self.of_vms,
+            "{id} is in none of your VMs that has booted; if it is a real machine, give --via with a node's address"
+        );
+        Ok((address.parse::<IpAddr>().with_context(|| format!("{id} has no address yet"))?, port).into())
     }
 }
 
 /// For `ashlar node --node ID`: where the node's API is, and its key, on the cluster's word.
 pub async fn find_node(context: &Context, trust: &Trust, id: &str) -> Result<(SocketAddr, Fingerprint)> {
-    let node = Cluster::open(context, &Reach { via: None, trust: trust.clone() })
-        .await?
-        .node(id)
-        .await?
-        .record
-        .unwrap_or_default();
+    let mut cluster = Cluster::open(context, &Reach { via: None, trust: trust.clone() }).await?;
+    let node = cluster.node(id).await?.record.unwrap_or_default();
     let key = PublicKey(node.key[..].try_into().context("the curator's answer is malformed")?);
-    Ok((route(&node.id, &node.report.unwrap_or_default().address, API_PORT)?, key.into()))
+    Ok((cluster.route(&node.id, &node.report.unwrap_or_default().address, API_PORT)?, key.into()))
 }
 
 /// Asks each node who and where it is, and tells all of them.
@@ -269,4 +276,14 @@ pub async fn locate(context: &Context, reach: &Reach, addresses: &[String]) -> R
 
 pub async fn is_member(context: &Context, node: &str) -> bool {
     membership(context, node, &Trust::default()).await.is_ok()
+}
+
+#[test]
+fn a_vm_that_is_gone_is_not_looked_for_on_the_hosts_network() {
+    let known =
+        |of_vms| Known { format: FORMAT, authority: PublicKey([0; 32]), curators: Vec::new(), of_vms };
+    assert_eq!(known(false).route("node-0", "192.0.2.7", 81).unwrap().to_string(), "192.0.2.7:81");
+    assert!(
+        known(true).route("node-0", "10.0.2.15", 81).unwrap_err().to_string().contains("none of your VMs")
+    );
 }

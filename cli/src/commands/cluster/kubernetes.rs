@@ -16,7 +16,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::contact::{Cluster, Reach, route};
+use super::contact::{Cluster, Reach};
 use super::show::table;
 use super::{Context, documents};
 use crate::commands::node::terminal::{self, IfThere};
@@ -35,7 +35,7 @@ pub struct Kubeconfig {
 }
 
 /// The image's name and the address of each controller, those that serve first.
-fn controllers(mut nodes: Vec<NodeEntry>) -> Vec<(String, SocketAddr)> {
+fn controllers(cluster: &Cluster, mut nodes: Vec<NodeEntry>) -> Vec<(String, SocketAddr)> {
     let is_ready = |node: &NodeEntry| node.record.iter().flat_map(|it| &it.report).any(|report| report.ready);
     nodes.sort_by_key(|node| (!node.healthy, !is_ready(node)));
     let records = nodes.into_iter().filter_map(|node| node.record);
@@ -43,14 +43,18 @@ fn controllers(mut nodes: Vec<NodeEntry>) -> Vec<(String, SocketAddr)> {
     controllers
         .filter_map(|node| {
             let report = node.report?;
-            Some((format!("{}@{}", report.image, node.id), route(&node.id, &report.address, API_PORT).ok()?))
+            Some((
+                format!("{}@{}", report.image, node.id),
+                cluster.route(&node.id, &report.address, API_PORT).ok()?,
+            ))
         })
         .collect()
 }
 
 impl Kubeconfig {
     pub async fn run(self, context: &Context, mut cluster: Cluster) -> Result<()> {
-        let mut servers: Vec<_> = controllers(cluster.nodes().await?)
+        let nodes = cluster.nodes().await?;
+        let mut servers: Vec<_> = controllers(&cluster, nodes)
             .into_iter()
             .map(|(name, at)| (name, format!("https://{at}")))
             .collect();

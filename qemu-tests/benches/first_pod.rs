@@ -102,6 +102,6 @@ fn update(desk: &Desk) {
 fn main() {
     let site = Site::of(Desk::new(image("a small file")));
     first_pod(&site);
-    idle_worker(&site);
     update(&site.desk);
+    idle_worker(&site);
 }

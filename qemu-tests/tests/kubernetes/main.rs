@@ -212,36 +212,42 @@ fn long_a_controller_and_two_workers_do_all_that_is_asked() {
 fn long_two_controllers_serve_together_and_certificates_renew() {
     let site = Site::up(3);
     site.desk.ok("cluster config set certificate_lifetime=10m");
-    site.desk.ok("cluster role add test-2 consensus-member kubernetes-controller");
-    site.desk.ok("cluster role add test-3 consensus-member kubernetes-worker");
     let began = std::time::Instant::now();
-    site.apply("shop", &include_str!("workload.yaml").replace("replicas: 2", "replicas: 1"), "--wait 4m");
-    let pods = site.until("pods", "ready", |pods| is_ready(&pods["items"][0]));
-    let pod = pods["items"][0]["metadata"]["name"].as_str().unwrap();
+    // Two cores cannot emulate two controllers and a worker at once, so the worker comes after the kill.
+    site.desk.ok("cluster role add test-2 consensus-member kubernetes-controller");
+    site.desk.ok("cluster role add test-3 consensus-member");
+    site.desk.until("test-3", "a voter", |node| node["consensus"] == "voter");
     site.desk.until("test-2", "a controller", |node| {
         node["ready"] == true && list(&node["running_roles"]).len() == 2
     });
-    site.desk.until("test-3", "a voter", |node| node["consensus"] == "voter");
     site.desk.ok("cluster kubeconfig --output both");
     succeed(Command::new("mv").args(["both", "kubeconfig"]).current_dir(site.desk.home.path()));
-    site.ok(&format!("config use-context test@{}", site.id("test-2")));
+    let [first, second] = ["test-1", "test-2"].map(|vm| format!("test@{}", site.id(vm)));
+    site.ok(&format!("--context={first} create namespace together"));
+    site.ok(&format!("config use-context {second}"));
+    site.until("namespace/together", "seen by the other", Value::is_object);
+    site.reached("two controllers serve");
 
     site.desk.ok("vm kill test-1");
+    site.desk.until_ok("cluster role add test-3 kubernetes-worker");
     site.desk.until_ok("cluster label set test-3 after=kill");
     site.desk.until_ok("cluster config set kubernetes.label_patterns=after");
+    site.apply("shop", &include_str!("workload.yaml").replace("replicas: 2", "replicas: 1"), "--wait 6m");
     let worker = format!("node/{}", site.id("test-3"));
     site.until(&worker, "labelled", |node| node["metadata"]["labels"]["after"] == "kill");
+    let pods = site.until("pods", "ready", |pods| is_ready(&pods["items"][0]));
+    let pod = pods["items"][0]["metadata"]["name"].as_str().unwrap();
     site.reached("the second controller has taken over");
 
-    // Past the end of every certificate that the nodes began with.
-    std::thread::sleep(Duration::from_secs(720).saturating_sub(began.elapsed()));
+    // Past the end of the certificates that the second controller began with, and a renewal of the worker's.
+    std::thread::sleep(Duration::from_secs(660).saturating_sub(began.elapsed()));
+    let issued =
+        |vm| console::whole(&site.desk.folder(vm)).matches("new certificates for Kubernetes").count();
+    eventually("renewals", || (issued("test-2") >= 3 && issued("test-3") >= 2).then_some(()));
     site.ok(&format!("delete pod/{pod}"));
     let pods = site.until("pods", "ready again", |pods| is_ready(&pods["items"][0]));
     assert!(
         site.sh(pods["items"][0]["metadata"]["name"].as_str().unwrap(), "wget -qO- web").starts_with("web-")
-    );
-    assert!(
-        console::whole(&site.desk.folder("test-3")).matches("new certificates for Kubernetes").count() >= 3
     );
     assert_eq!(site.desk.json("node status --node test-3")["services"]["kubelet"]["restarts"], 0);
 }

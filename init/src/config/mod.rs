@@ -16,6 +16,7 @@ mod sysctls;
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
@@ -44,6 +45,7 @@ static LEDGER: LazyLock<watch::Sender<Ledger>> = LazyLock::new(watch::Sender::de
 /// Held while the ledger changes, so that a trial cannot end while it is being saved.
 static COPIES: tokio::sync::Mutex<Copies> =
     tokio::sync::Mutex::const_new(Copies { esp: None, state: None, has_joined: false });
+static AWAITS_STATE: AtomicBool = AtomicBool::new(false);
 static SYSCTLS: Mutex<Sysctls> = Mutex::new(Sysctls::new());
 /// By what they are about.
 static WARNINGS: Mutex<BTreeMap<&str, Vec<String>>> = Mutex::new(BTreeMap::new());
@@ -62,8 +64,14 @@ pub fn envelope() -> Option<Envelope> {
     LEDGER.borrow().kept().map(|kept| Envelope::clone(&kept.envelope))
 }
 
+/// Whether the copy in /var has yet to be read. It may be the only one that names a service's disks.
+pub fn may_be_outdated() -> bool {
+    AWAITS_STATE.load(Ordering::Relaxed)
+}
+
 /// Awaited before any duty starts. `node.config` begins as the default from the image.
 pub async fn load(node: &Arc<Node>) -> Result<()> {
+    AWAITS_STATE.store(true, Ordering::Relaxed);
     let mut copies = COPIES.lock().await;
     let mut search = Search { node, ports_by: Instant::now() + PORT_TIME };
     match &node.origin {
@@ -281,6 +289,9 @@ async fn keep_copies(node: &Node) -> Result<()> {
             claimed.map(|envelope| envelope.claimed().map_or(u64::MAX, |c: SignedConfig| c.serial));
         Search { node, ports_by: Instant::now() }.consider(ConfigSource::Saved, found).await;
         publish(node);
+        AWAITS_STATE.store(false, Ordering::Relaxed);
+        // Wakes the services, even if nothing has changed.
+        node.status.send_modify(|_| ());
     }
     let mut ledger = LEDGER.subscribe();
     loop {

@@ -56,6 +56,9 @@ fn obstacle(name: &str, spec: &ServiceSpec, status: &Status, disks: &[DataDisk])
     if name != ROLE_MANAGER && !status.clock.restored {
         return Some("waiting for the saved time to be read".into());
     }
+    if name != ROLE_MANAGER && crate::config::may_be_outdated() {
+        return Some("waiting for the saved node config to be read".into());
+    }
     // Or it would write to the mount point, on the wrong disk.
     if let Some(disk) = status.storage.awaited(disks).filter(|_| name != ROLE_MANAGER) {
         return Some(format!("waiting for the disk {}", disk.name));

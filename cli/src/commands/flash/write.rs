@@ -7,10 +7,7 @@ use std::fs::{File, Metadata};
 use std::io::Cursor;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::panic::resume_unwind;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
 use ashlar_formats::disk::{ALIGNMENT, Table};
@@ -20,15 +17,14 @@ use ashlar_formats::release::Release;
 use ashlar_formats::signed::{self, Envelope};
 use ashlar_formats::units::MIB;
 use ashlar_image_builder::progress::{Progress, Silent};
-use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+use rustix::fs::{Advice, fadvise};
 use uuid::Uuid;
 
 use super::refusal::Shape;
 
 const CHUNK: usize = 1 << 20;
-const IN_FLIGHT: usize = 4;
-/// Direct transfers must be aligned to this, on the device and in memory.
-const PAGE: usize = 4096;
+/// Waiting for the device this often keeps the progress bar true.
+const CHUNKS_PER_SYNC: usize = 64;
 
 pub struct Plan {
     image: File,
@@ -47,17 +43,6 @@ impl Piece {
     fn of(start: u64, bytes: Vec<u8>) -> Self {
         Self { place: start..start + bytes.len() as u64, bytes: Some(bytes) }
     }
-}
-
-/// Goes around the host's cache where the pieces and the file system allow that, and says whether they do. It saves
-/// a copy, and keeps the progress bar true.
-fn bypass_cache(device: &File, pieces: &[&Piece]) -> Result<bool> {
-    let is_aligned = pieces.iter().all(|piece| (piece.place.start | piece.place.end) % PAGE as u64 == 0);
-    let is_direct = is_aligned && fcntl_setfl(device, OFlags::DIRECT).is_ok();
-    if !is_direct {
-        fcntl_setfl(device, OFlags::empty())?;
-    }
-    Ok(is_direct)
 }
 
 impl Plan {
@@ -110,47 +95,40 @@ impl Plan {
         Ok((image.dev(), image.ino()) == (file.dev(), file.ino()))
     }
 
-    /// Calls `work` with the offset and the bytes of each chunk of `pieces`, and room for as many more. Chunks are
-    /// begun in order, several at a time, so that the device never waits for the host.
-    fn each_chunk(
+    /// Calls `work` with the offset and the bytes of each chunk of `pieces`.
+    fn each_chunk<'a>(
         &self,
-        pieces: &[&Piece],
-        work: impl Fn(u64, &[u8], &mut [u8]) -> Result<()> + Sync,
+        pieces: impl IntoIterator<Item = &'a Piece>,
+        mut work: impl FnMut(u64, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        let chunks =
-            pieces.iter().flat_map(|&piece| piece.place.clone().step_by(CHUNK).map(move |at| (piece, at)));
-        let (chunks, next) = (chunks.collect::<Vec<_>>(), AtomicUsize::new(0));
-        let take_chunks = || {
-            let mut room = vec![0; 2 * CHUNK + PAGE];
-            let start = room.as_ptr().align_offset(PAGE);
-            let (buffer, spare) = room[start..].split_at_mut(CHUNK);
-            while let Some(&(Piece { place, bytes }, offset)) = chunks.get(next.fetch_add(1, Relaxed)) {
+        let mut buffer = vec![0; CHUNK];
+        for Piece { place, bytes } in pieces {
+            for offset in place.clone().step_by(CHUNK) {
                 let length = usize::try_from(place.end - offset)?.min(CHUNK);
-                let buffer = &mut buffer[..length];
                 match bytes {
-                    Some(bytes) => {
-                        buffer.copy_from_slice(&bytes[usize::try_from(offset - place.start)?..][..length])
+                    Some(bytes) => work(offset, &bytes[usize::try_from(offset - place.start)?..][..length])?,
+                    None => {
+                        self.image
+                            .read_exact_at(&mut buffer[..length], offset)
+                            .context("cannot read the image")?;
+                        work(offset, &buffer[..length])?;
                     }
-                    None => self.image.read_exact_at(buffer, offset).context("cannot read the image")?,
                 }
-                work(offset, buffer, &mut spare[..length])?;
             }
-            anyhow::Ok(())
-        };
-        std::thread::scope(|scope| {
-            let stop_all = |_: &_| next.store(chunks.len(), Relaxed);
-            let start = |_| scope.spawn(move || take_chunks().inspect_err(stop_all));
-            let threads: Vec<_> = (0..IN_FLIGHT.min(chunks.len())).map(start).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-        })
+        }
+        Ok(())
     }
 
     fn store(&self, device: &File, pieces: &[&Piece], progress: &dyn Progress) -> Result<()> {
-        bypass_cache(device, pieces)?;
-        self.each_chunk(pieces, |offset, bytes, _| {
+        let mut chunks = 0;
+        self.each_chunk(pieces.iter().copied(), |offset, bytes| {
             device.write_all_at(bytes, offset)?;
+            // This starts the device on the chunk, where it would otherwise wait for the sync.
+            let _ = fadvise(device, offset, (bytes.len() as u64).try_into().ok(), Advice::DontNeed);
+            chunks += 1;
+            if chunks % CHUNKS_PER_SYNC == 0 {
+                device.sync_data()?;
+            }
             progress.advance(bytes.len() as u64);
             Ok(())
         })?;
@@ -158,12 +136,15 @@ impl Plan {
     }
 
     fn compare(&self, device: &File, pieces: &[&Piece], progress: &dyn Progress) -> Result<()> {
-        if !bypass_cache(device, pieces)? {
-            fadvise(device, 0, None, Advice::DontNeed)?;
-        }
-        self.each_chunk(pieces, |offset, bytes, found| {
-            device.read_exact_at(found, offset)?;
-            ensure!(found == bytes, "it does not give back what was written near byte {offset}");
+        // Otherwise the host's cache would answer.
+        fadvise(device, 0, None, Advice::DontNeed)?;
+        let mut found = vec![0; CHUNK];
+        self.each_chunk(pieces.iter().copied(), |offset, bytes| {
+            device.read_exact_at(&mut found[..bytes.len()], offset)?;
+            ensure!(
+                found[..bytes.len()] == *bytes,
+                "it does not give back what was written near byte {offset}"
+            );
             progress.advance(bytes.len() as u64);
             Ok(())
         })

@@ -80,7 +80,7 @@ impl Vm {
     pub fn diskless(image: &Image) -> Self {
         let folder = TempDir::with_prefix("ashlar-test-").unwrap();
         variables::create(folder.path(), Some(&image.dir)).unwrap();
-        let machine = Machine { cpus: 1, memory: ByteSize(512 * MIB), ..Machine::default() };
+        let machine = Machine { memory: ByteSize(512 * MIB), ..Machine::default() };
         Self { image: image.clone(), folder, drives: Vec::new(), machine }
     }
 

@@ -2,6 +2,8 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
@@ -39,6 +41,37 @@ impl fmt::Display for Accelerator {
             Self::Kvm => f.write_str("KVM"),
             Self::Emulation(reason) => write!(f, "software emulation ({reason})"),
         }
+    }
+}
+
+/// Whether emulated CPUs can go on running code that another of them has changed. Linux patches its own code, and
+/// then panics now and then with "int3".
+static CPUS_RACE: LazyLock<bool> = LazyLock::new(|| {
+    let version = || Command::new(QEMU).arg("--version").stdin(Stdio::null()).output();
+    Accelerator::of_this_host() != Accelerator::Kvm
+        && version().is_ok_and(|said| has_racing_cpus(&String::from_utf8_lossy(&said.stdout)))
+});
+
+/// From what `--version` prints. QEMU 8.1 was the first to lock a page before translating it.
+fn has_racing_cpus(version: &str) -> bool {
+    let numbers = || {
+        let mut numbers = version.split_once("version ")?.1.split('.').map(str::parse::<u32>);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    };
+    numbers().is_some_and(|numbers| numbers < (8, 1))
+}
+
+/// How many CPUs a VM has, unless it is told.
+pub fn usual_cpus() -> u32 {
+    if *CPUS_RACE { 1 } else { 2 }
+}
+
+pub(crate) fn warn_of_cpus(cpus: u32) {
+    if cpus > 1 && *CPUS_RACE {
+        eprintln!(
+            "warning: before version 8.1, QEMU's emulation of several CPUs makes Linux panic now and then (int3); \
+             use a newer QEMU, KVM or --cpus 1"
+        );
     }
 }
 
@@ -85,6 +118,14 @@ pub(crate) fn cannot_start(program: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_old_qemu_has_racing_cpus() {
+        let races =
+            |version| has_racing_cpus(&format!("QEMU emulator version {version} (Debian 1:7.2+dfsg-7)\n"));
+        assert_eq!(["6.2.0", "7.2.22", "8.0.5"].map(races), [true; 3]);
+        assert_eq!(["8.1.0", "10.0.2", "new"].map(races), [false; 3]);
+    }
 
     #[test]
     fn kvm_takes_both_the_device_and_the_flag() {

@@ -83,7 +83,7 @@ impl Default for Machine {
     fn default() -> Self {
         Self {
             boot: Boot::Firmware,
-            cpus: 2,
+            cpus: 1,
             memory: ByteSize(GIB),
             tpm: true,
             disks: Vec::new(),

@@ -10,7 +10,7 @@ use ashlar_formats::release::{self, Blob, ESP_KEYS, Enrolment, KIT, NETBOOT_RELE
 use ashlar_formats::signed::Envelope;
 use ashlar_formats::verity::Root;
 
-use super::uki;
+use super::{initramfs, uki};
 use crate::contents::{Contents, Enrol};
 use crate::keys::Keys;
 
@@ -57,11 +57,22 @@ fn loader_files(keys: &Keys, enrol: Enrol) -> BTreeMap<String, Shared> {
     files
 }
 
+/// It does not depend on the root, so the two can be made side by side.
+pub fn initrd(contents: &Contents, mode: BootMode) -> Result<Vec<u8>> {
+    let tree = match mode {
+        BootMode::Disk => Some(&contents.initramfs),
+        BootMode::Installer => contents.installer_initramfs.as_ref(),
+        BootMode::Netboot => contents.netboot_initramfs.as_ref(),
+    };
+    let tree = tree.with_context(|| format!("there is no initramfs for {}", mode.name()))?;
+    initramfs::build(contents.microcode.as_ref(), tree, contents.info.epoch)
+}
+
 impl BootFiles {
-    pub fn for_disk(contents: &Contents, keys: &Keys, root: Root) -> Result<Self> {
+    pub fn for_disk(contents: &Contents, keys: &Keys, root: Root, initrd: Vec<u8>) -> Result<Self> {
         let loader = uki::loader(contents, keys)?.into();
         let others = loader_files(keys, contents.secure_boot.enrol);
-        Self::new(contents, keys, BootArgs { mode: BootMode::Disk, root }, loader, others)
+        Self::new(contents, keys, BootArgs { mode: BootMode::Disk, root }, initrd, loader, others)
     }
 
     /// The files that boot in `mode` and can install `self`.
@@ -72,24 +83,19 @@ impl BootFiles {
             others.extend(loader_files(keys, contents.secure_boot.enrol));
         }
         let loader = self.files[release::ESP_LOADER].clone();
-        Self::new(contents, keys, BootArgs { mode, root: self.release.root }, loader, others)
+        let args = BootArgs { mode, root: self.release.root };
+        Self::new(contents, keys, args, initrd(contents, mode)?, loader, others)
     }
 
     fn new(
         contents: &Contents,
         keys: &Keys,
         args: BootArgs,
+        initrd: Vec<u8>,
         loader: Shared,
         mut files: BTreeMap<String, Shared>,
     ) -> Result<Self> {
-        let initramfs = match args.mode {
-            BootMode::Disk => Some(&contents.initramfs),
-            BootMode::Installer => contents.installer_initramfs.as_ref(),
-            BootMode::Netboot => contents.netboot_initramfs.as_ref(),
-        };
-        let initramfs =
-            initramfs.with_context(|| format!("there is no initramfs for {}", args.mode.name()))?;
-        let uki = Shared::from(uki::build(contents, keys, args, initramfs)?);
+        let uki = Shared::from(uki::build(contents, keys, args, initrd)?);
         let release = Release {
             format: release::FORMAT,
             name: contents.info.name.clone(),

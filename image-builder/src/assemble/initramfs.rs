@@ -22,6 +22,11 @@ fn entries(tree: &Tree) -> Vec<Numbered<'_>> {
     (1..).zip(tree.iter().skip(1)).collect()
 }
 
+/// The kernel finds microcode in the archive itself. Without its folders, it does not also unpack a copy.
+fn without_folders(tree: &Tree) -> Vec<Numbered<'_>> {
+    entries(tree).into_iter().filter(|(_, (_, entry))| !matches!(entry.kind, Kind::Dir)).collect()
+}
+
 fn archive(entries: &[Numbered], epoch: u64, is_last: bool) -> Result<Vec<u8>> {
     let mut archive = Vec::new();
     for &(number, (path, entry)) in entries {
@@ -61,7 +66,7 @@ pub fn build(microcode: Option<&Tree>, tree: &Tree, epoch: u64) -> Result<Vec<u8
     let frames = frames.par_iter().enumerate().map(compress).collect::<Result<Vec<_>>>()?;
 
     let mut initramfs =
-        microcode.map_or(Ok(Vec::new()), |tree| archive(&self::entries(tree), epoch, true))?;
+        microcode.map_or(Ok(Vec::new()), |tree| archive(&without_folders(tree), epoch, true))?;
     initramfs.reserve_exact(frames.iter().map(Vec::len).sum());
     frames.iter().for_each(|frame| initramfs.extend(frame));
     Ok(initramfs)

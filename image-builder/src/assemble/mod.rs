@@ -70,9 +70,11 @@ pub fn assemble(
         Some(name) => drafts.create(name)?,
         None => drafts.scratch()?,
     };
-    let root =
-        erofs::write(&contents.root, contents.compression, info.epoch, &system, SLOT_A_START, progress)
-            .context("cannot write the root")?;
+    let (initrd, root) = rayon::join(
+        || boot_files::initrd(contents, BootMode::Disk),
+        || erofs::write(&contents.root, contents.compression, info.epoch, &system, SLOT_A_START, progress),
+    );
+    let (initrd, root) = (initrd?, root.context("cannot write the root")?);
     let slot = info.slot_size.unwrap_or(u64::MAX);
     ensure!(
         root.size() <= slot,
@@ -82,7 +84,13 @@ pub fn assemble(
     );
 
     progress.step("Signing the boot files", None);
-    let boot = BootFiles::for_disk(contents, keys, root)?;
+    // The root goes to the disk meanwhile, which leaves the last sync little to do.
+    let (synced, boot) = rayon::join(
+        || wanted(Format::Disk).map_or(Ok(()), |_| system.sync_data()),
+        || BootFiles::for_disk(contents, keys, root, initrd),
+    );
+    synced.with_context(cannot_write)?;
+    let boot = boot?;
     drafts.create(format!("{}.efi", info.name))?.write_all(boot.uki()).with_context(cannot_write)?;
     let table = disk::system_table(&boot, contents.sector_size)?;
     disk::write(&system, &table, table.image_size(), &boot).with_context(cannot_write)?;

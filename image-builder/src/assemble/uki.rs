@@ -13,11 +13,9 @@ use rsa::pkcs1::EncodeRsaPublicKey;
 use rsa::pkcs8::{EncodePublicKey, LineEnding};
 use sha2::{Digest, Sha256};
 
-use super::initramfs;
 use super::pe::Pe;
 use crate::contents::Contents;
 use crate::keys::Keys;
-use crate::tree::Tree;
 
 /// The kernel cuts off what is longer.
 const LONGEST_CMDLINE: usize = 2047;
@@ -53,7 +51,7 @@ fn sign_policy(uki: &Pe, key: &rsa::PrivateKey) -> Result<Vec<u8>> {
     Ok(serde_json::to_vec(&Signatures { sha256: vec![signed] })?)
 }
 
-pub fn build(contents: &Contents, keys: &Keys, args: BootArgs, tree: &Tree) -> Result<Vec<u8>> {
+pub fn build(contents: &Contents, keys: &Keys, args: BootArgs, initrd: Vec<u8>) -> Result<Vec<u8>> {
     let cmdline = [&[args.to_string()], &contents.cmdline[..]].concat().join(" ");
     ensure!(
         cmdline.len() <= LONGEST_CMDLINE,
@@ -68,7 +66,8 @@ pub fn build(contents: &Contents, keys: &Keys, args: BootArgs, tree: &Tree) -> R
         stub.add_section(".uname", contents.kernel_release.as_bytes())?;
         stub.add_section(".pcrpkey", pcr_key.as_bytes())
     })?;
-    uki.add_section(".initrd", &initramfs::build(contents.microcode.as_ref(), tree, contents.info.epoch)?)?;
+    uki.add_section(".initrd", &initrd)?;
+    drop(initrd);
     let kernel =
         read_program("kernel, which must be built with CONFIG_EFI_STUB", &contents.kernel, |_| Ok(()))?;
     uki.inherit_nx(&kernel)?;

@@ -34,7 +34,7 @@ use crate::manifest::Plan;
 use crate::progress::Progress;
 use crate::tree::Entry;
 
-/// The static programs that run on a node.
+/// The static programs that run on a node. They are part of the calling program, and change only with it.
 #[derive(Clone, Copy)]
 pub struct Guest {
     pub init: &'static [u8],

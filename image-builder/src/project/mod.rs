@@ -85,7 +85,7 @@ pub fn build(dir: &Path, options: &Options<'_>, progress: &dyn Progress) -> Resu
     built.outputs.extend([built.uki(), built.bill_of_materials()]);
 
     let is_fresh = |built: &Built| -> Result<bool> {
-        let (stamps, inputs) = (Stamps::read(&built.out_dir), stamps::of_inputs(&plan, options.guest)?);
+        let (stamps, inputs) = (Stamps::read(&built.out_dir), stamps::of_inputs(&plan)?);
         Ok(built.outputs.iter().all(|output| stamps.is_fresh(output, &inputs)))
     };
     if is_fresh(&built)? {
@@ -164,7 +164,7 @@ fn build_once(
     let lock =
         Fetcher { plan, cache: &cache, locked: options.locked, offline: options.offline, progress }.run()?;
     // Taken before anything is read, so that a file that changes during the build makes it stale.
-    let stamp = stamps::of_inputs(plan, options.guest)?;
+    let stamp = stamps::of_inputs(plan)?;
     let mut stamps = Stamps::read(&built.out_dir);
     let stale = |format: &Format| !stamps.is_fresh(&built.path(*format), &stamp);
     let formats: Vec<_> = formats.iter().copied().filter(stale).collect();

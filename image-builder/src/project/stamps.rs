@@ -14,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::KEYS_DIR;
-use crate::inputs::Guest;
 use crate::inputs::archive::walk;
 use crate::inputs::lock::{self, write_whole};
 use crate::inputs::take::local_source;
@@ -77,12 +76,11 @@ fn of_output(output: &Path) -> String {
     hex::encode(hash.finalize())
 }
 
-pub fn of_inputs(plan: &Plan, guest: Guest) -> Result<String> {
+pub fn of_inputs(plan: &Plan) -> Result<String> {
     let mut hash = Sha256::new();
     let lock = fs::read_to_string(plan.dir.join(lock::FILE)).ok();
     hash.update(format!("{:?}", (plan.source.text(), lock, env::var_os("SOURCE_DATE_EPOCH"))));
-    hash.update(Sha256::new().chain_update(guest.init).chain_update(guest.role_manager).finalize());
-    // The program may have been replaced since it started; this is still the one that runs.
+    // The node's programs are inside this one. It may have been replaced since it started; this is still what runs.
     add_path(&mut hash, Path::new("/proc/self/exe"));
 
     let (kernel, secure_boot) = (&plan.manifest.kernel, &plan.manifest.secure_boot);

@@ -63,6 +63,15 @@ fn name_of(observed: &Observed, index: u32) -> &str {
 }
 
 impl Change {
+    /// The link that must be there for it.
+    pub fn link(&self) -> Option<u32> {
+        match self {
+            Self::MakeBond { .. } => None,
+            Self::MakeVlan { parent: link, .. } | Self::Link(link, _) => Some(*link),
+            Self::AddRoute(route) | Self::RemoveRoute(route) => Some(route.link),
+        }
+    }
+
     /// The link's name, and words that can follow "cannot".
     pub fn describe<'a>(&'a self, observed: &'a Observed) -> (&'a str, String) {
         let name = |index: &u32| name_of(observed, *index);

@@ -120,7 +120,7 @@ fn converge(
         let mut stages = Plan::new(config, &observed, offers).stages(memories);
         stages.iter_mut().for_each(|stage| stage.retain(|change| !tried.contains(change)));
         let Some(stage) = rounds.next().and(stages.into_iter().find(|stage| !stage.is_empty())) else {
-            return Ok(Pass { observed, tried, failures });
+            return Ok(Pass { failures: still_standing(failures, &observed), observed, tried });
         };
         // Asking for the first bond loads the driver, whose spare link may then have the name that we want.
         if stage.iter().any(|change| is_removal_of_spare(change, &observed)) {
@@ -129,7 +129,7 @@ fn converge(
         for change in stage {
             let (name, what) = change.describe(&observed);
             match change.apply(&mut netlink, &observed) {
-                Err(error) => failures.push(format!("{name}: cannot {what}: {error:#}")),
+                Err(error) => failures.push((change.link(), format!("{name}: cannot {what}: {error:#}"))),
                 Ok(()) => match change {
                     Change::Link(index, LinkChange::Tune(tuning)) => {
                         memories.entry(index).and_modify(|memory| memory.tuning = Some(tuning));
@@ -140,6 +140,12 @@ fn converge(
             tried.push(change);
         }
     }
+}
+
+/// A card that is being pulled out loses its addresses first, and then refuses to take them back.
+fn still_standing(failures: Vec<(Option<u32>, String)>, observed: &Observed) -> Vec<String> {
+    let stands = |link: Option<u32>| link.is_none_or(|index| observed.link(index).is_some());
+    failures.into_iter().filter_map(|(link, failure)| stands(link).then_some(failure)).collect()
 }
 
 fn is_removal_of_spare(change: &Change, observed: &Observed) -> bool {
@@ -157,5 +163,16 @@ fn log_news(before: &NetworkStatus, now: &NetworkStatus) {
     }
     for link in before.links.iter().filter(|old| now.links.iter().all(|link| link.name != old.name)) {
         log::info!("{}: gone", link.name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_has_gone_takes_its_failures_with_it() {
+        let failures = vec![(Some(7), "eth7: cannot add".into()), (None, "bond0: cannot make".into())];
+        assert_eq!(still_standing(failures, &Observed::default()), ["bond0: cannot make"]);
     }
 }

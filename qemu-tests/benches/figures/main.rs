@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use ashlar_formats::status::Phase;
 use ashlar_formats::units::{ByteSize, GIB, MIB};
-use ashlar_qemu_tests::measure::{clean_build, median, rounds, run_parts, seconds};
+use ashlar_qemu_tests::measure::{clean_build, cpus, median, rounds, run_parts, seconds};
 use ashlar_qemu_tests::{Bus, Guest, Image, Vm, ashlar, shell, succeed};
 
 fn main() {
@@ -73,9 +73,9 @@ fn seconds_until<'a>(vm: &'a Vm, line: &str) -> (f64, Guest<'a>) {
     (started.elapsed().as_secs_f64(), guest)
 }
 
-/// As `ashlar run` makes it.
+/// As `ashlar run` makes it, unless CPUS is set.
 fn usual(mut vm: Vm) -> Vm {
-    (vm.machine.cpus, vm.machine.memory) = (2, ByteSize(GIB));
+    (vm.machine.cpus, vm.machine.memory) = (cpus(), ByteSize(GIB));
     vm
 }
 
@@ -142,7 +142,8 @@ fn fast(images: &[(&str, Image)], rounds: usize, home: &Path) {
         let mut floor = usual(Vm::new(image));
         floor.skip_firmware();
         succeed(&mut shell(floor.folder.path(), POWER_OFF));
-        let ours = || succeed(image.ashlar(home).args(["run", "--fast", "--", "true"]));
+        let cpus = cpus().to_string();
+        let ours = || succeed(image.ashlar(home).args(["run", "--fast", "--cpus", &cpus, "--", "true"]));
         let (floors, times) =
             (0..rounds).map(|_| (seconds(|| floor.boot().wait_until_off()), seconds(ours))).unzip();
         let (floor, time) = (median(floors), median(times));

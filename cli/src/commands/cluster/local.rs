@@ -26,7 +26,7 @@ pub struct Up {
     /// How many nodes. The first founds the cluster; the others join with no role
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(PORTS)))]
     nodes: u8,
-    /// Virtual CPUs of each [default: 2]
+    /// Virtual CPUs of each [default: 2, or 1 if a QEMU before 8.1 emulates them]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
     cpus: Option<u32>,
     /// Memory of each [default: 1GiB, or 2GiB with Kubernetes]

@@ -6,6 +6,7 @@
 mod host;
 mod refusal;
 mod target;
+mod transfer;
 mod write;
 
 use std::io::{BufRead, Read, Write, stdin, stdout};

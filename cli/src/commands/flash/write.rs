@@ -1,11 +1,10 @@
-//! Writes the parts of an installer image that are in use, and reads them back from the device itself.
+//! Chooses the parts of an installer image that are in use, and the order in which they go to the device.
 //!
 //! The old partition table goes first and the new one comes last, so a stick that is pulled out early is not
 //! taken for a good one. Unused parts are found from the file systems: a hole in the file may still matter.
 
 use std::fs::{File, Metadata};
 use std::io::Cursor;
-use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
@@ -17,32 +16,16 @@ use ashlar_formats::release::Release;
 use ashlar_formats::signed::{self, Envelope};
 use ashlar_formats::units::MIB;
 use ashlar_image_builder::progress::{Progress, Silent};
-use rustix::fs::{Advice, fadvise};
 use uuid::Uuid;
 
 use super::refusal::Shape;
-
-const CHUNK: usize = 1 << 20;
-/// Waiting for the device this often keeps the progress bar true.
-const CHUNKS_PER_SYNC: usize = 64;
+use super::transfer::{Piece, Transfer};
 
 pub struct Plan {
     image: File,
     table: Table,
     pieces: Vec<Piece>,
     pub has_node_config: bool,
-}
-
-struct Piece {
-    place: Range<u64>,
-    /// None for what the image has at the same place.
-    bytes: Option<Vec<u8>>,
-}
-
-impl Piece {
-    fn of(start: u64, bytes: Vec<u8>) -> Self {
-        Self { place: start..start + bytes.len() as u64, bytes: Some(bytes) }
-    }
 }
 
 impl Plan {
@@ -95,81 +78,21 @@ impl Plan {
         Ok((image.dev(), image.ino()) == (file.dev(), file.ino()))
     }
 
-    /// Calls `work` with the offset and the bytes of each chunk of `pieces`.
-    fn each_chunk<'a>(
-        &self,
-        pieces: impl IntoIterator<Item = &'a Piece>,
-        mut work: impl FnMut(u64, &[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let mut buffer = vec![0; CHUNK];
-        for Piece { place, bytes } in pieces {
-            for offset in place.clone().step_by(CHUNK) {
-                let length = usize::try_from(place.end - offset)?.min(CHUNK);
-                match bytes {
-                    Some(bytes) => work(offset, &bytes[usize::try_from(offset - place.start)?..][..length])?,
-                    None => {
-                        self.image
-                            .read_exact_at(&mut buffer[..length], offset)
-                            .context("cannot read the image")?;
-                        work(offset, &buffer[..length])?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn store(&self, device: &File, pieces: &[&Piece], progress: &dyn Progress) -> Result<()> {
-        let mut chunks = 0;
-        self.each_chunk(pieces.iter().copied(), |offset, bytes| {
-            device.write_all_at(bytes, offset)?;
-            // This starts the device on the chunk, where it would otherwise wait for the sync.
-            let _ = fadvise(device, offset, (bytes.len() as u64).try_into().ok(), Advice::DontNeed);
-            chunks += 1;
-            if chunks % CHUNKS_PER_SYNC == 0 {
-                device.sync_data()?;
-            }
-            progress.advance(bytes.len() as u64);
-            Ok(())
-        })?;
-        Ok(device.sync_data()?)
-    }
-
-    fn compare(&self, device: &File, pieces: &[&Piece], progress: &dyn Progress) -> Result<()> {
-        // Otherwise the host's cache would answer.
-        fadvise(device, 0, None, Advice::DontNeed)?;
-        let mut found = vec![0; CHUNK];
-        self.each_chunk(pieces.iter().copied(), |offset, bytes| {
-            device.read_exact_at(&mut found[..bytes.len()], offset)?;
-            ensure!(
-                found[..bytes.len()] == *bytes,
-                "it does not give back what was written near byte {offset}"
-            );
-            progress.advance(bytes.len() as u64);
-            Ok(())
-        })
-    }
-
     /// Gives the number of bytes that were written.
     pub fn write(&self, device: &File, size: u64, progress: &dyn Progress) -> Result<u64> {
         // Each end is cleared for a MiB, because other systems leave their signatures there.
         let encoded = self.table.encode(size)?;
         let zeros = |count: u64| usize::try_from(count).map(|count| vec![0; count]);
         let tail_start = encoded.tail_start + encoded.tail.len() as u64 - ALIGNMENT;
-        let [no_head, no_tail] = [Piece::of(0, zeros(ALIGNMENT)?), Piece::of(tail_start, zeros(ALIGNMENT)?)];
-        let table = [&Piece::of(encoded.tail_start, encoded.tail), &Piece::of(0, encoded.head)];
-        let body: Vec<_> = self.pieces.iter().collect();
-        let size_of =
-            |pieces: &[&Piece]| pieces.iter().map(|piece| piece.place.end - piece.place.start).sum::<u64>();
-        let total = 2 * ALIGNMENT + size_of(&body);
+        let ends = [Piece::of(0, zeros(ALIGNMENT)?), Piece::of(tail_start, zeros(ALIGNMENT)?)];
+        let table = [Piece::of(encoded.tail_start, encoded.tail), Piece::of(0, encoded.head)];
+        let total = ends.iter().chain(&self.pieces).map(|piece| piece.place.end - piece.place.start).sum();
 
-        progress.step("Writing", Some(total));
-        self.store(device, &[&no_head, &no_tail], progress)?;
-        self.store(device, &body, progress)?;
-        progress.step("Reading back", Some(size_of(&body)));
-        self.compare(device, &body, progress)?;
-        self.store(device, &table, &Silent)?;
-        self.compare(device, &table, &Silent)?;
+        progress.step("Writing and reading back", Some(total));
+        let transfer = Transfer { image: &self.image, device };
+        transfer.store(&ends, progress)?;
+        transfer.store(&self.pieces, progress)?;
+        transfer.store(&table, &Silent)?;
         Ok(total)
     }
 }

@@ -38,7 +38,7 @@ pub fn run(context: &Context, command: Command) -> Result<ExitCode> {
 /// What both kinds of VM can be told.
 #[derive(Default, clap::Args)]
 pub struct Hardware {
-    /// Virtual CPUs [default: 2]
+    /// Virtual CPUs [default: 2, or 1 if a QEMU before 8.1 emulates them]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
     pub cpus: Option<u32>,
     /// Memory, such as 512MiB or 4GiB; a bare number is MiB [default: 1GiB]

@@ -1,0 +1,140 @@
+//! Copies bytes to a device, and reads them back from the device itself.
+//!
+//! Writes go in order, as cheap sticks want them. While one stretch is written, those before it are synced and
+//! compared, so the device is never idle.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::panic::resume_unwind;
+use std::thread::{self, ScopedJoinHandle};
+
+use anyhow::{Context, Result, ensure};
+use ashlar_image_builder::progress::Progress;
+use memmap2::MmapMut;
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+
+/// One huge page, which a device takes in one piece.
+const CHUNK: usize = 2 << 20;
+const CHUNKS_PER_STRETCH: usize = 8;
+/// How many stretches may be written and not yet compared.
+const AHEAD: usize = 3;
+/// Transfers that bypass the host's cache must be aligned to this.
+const PAGE: u64 = 4096;
+
+pub struct Piece {
+    pub place: Range<u64>,
+    /// None for what the image has at the same place.
+    pub bytes: Option<Vec<u8>>,
+}
+
+impl Piece {
+    pub fn of(start: u64, bytes: Vec<u8>) -> Self {
+        Self { place: start..start + bytes.len() as u64, bytes: Some(bytes) }
+    }
+}
+
+/// A piece, and where in the device one chunk of it begins.
+type Chunk<'a> = (&'a Piece, u64);
+
+pub struct Transfer<'a> {
+    pub image: &'a File,
+    pub device: &'a File,
+}
+
+fn buffer() -> Result<MmapMut> {
+    let buffer = MmapMut::map_anon(CHUNK)?;
+    // Small pages are only slower.
+    let _ = buffer.advise(memmap2::Advice::HugePage);
+    Ok(buffer)
+}
+
+fn outcome(check: ScopedJoinHandle<Result<()>>) -> Result<()> {
+    check.join().unwrap_or_else(|panic| resume_unwind(panic))
+}
+
+impl Transfer<'_> {
+    /// Returns once the device holds all of `pieces`, and has given them back.
+    pub fn store(&self, pieces: &[Piece], progress: &dyn Progress) -> Result<()> {
+        let is_aligned = pieces.iter().all(|piece| (piece.place.start | piece.place.end) % PAGE == 0);
+        if !is_aligned || fcntl_setfl(self.device, OFlags::DIRECT).is_err() {
+            fcntl_setfl(self.device, OFlags::empty())?;
+        }
+        let chunks: Vec<Chunk> = pieces
+            .iter()
+            .flat_map(|piece| piece.place.clone().step_by(CHUNK).map(move |at| (piece, at)))
+            .collect();
+        let mut room = buffer()?;
+        thread::scope(|scope| {
+            let mut checks = VecDeque::new();
+            for stretch in chunks.chunks(CHUNKS_PER_STRETCH) {
+                if checks.len() == AHEAD {
+                    checks.pop_front().map(outcome).transpose()?;
+                }
+                for &chunk in stretch {
+                    self.device.write_all_at(self.load(chunk, &mut room)?, chunk.1)?;
+                }
+                checks.push_back(scope.spawn(move || self.check(stretch, progress)));
+            }
+            checks.into_iter().try_for_each(outcome)
+        })
+    }
+
+    fn load<'a>(&self, (Piece { place, bytes }, at): Chunk, room: &'a mut [u8]) -> Result<&'a [u8]> {
+        let room = &mut room[..usize::try_from(place.end - at)?.min(CHUNK)];
+        match bytes {
+            Some(bytes) => room.copy_from_slice(&bytes[usize::try_from(at - place.start)?..][..room.len()]),
+            None => self.image.read_exact_at(room, at).context("cannot read the image")?,
+        }
+        Ok(room)
+    }
+
+    fn check(&self, stretch: &[Chunk], progress: &dyn Progress) -> Result<()> {
+        self.device.sync_data()?;
+        // Where the host's cache cannot be bypassed, it would otherwise answer.
+        if !rustix::fs::fcntl_getfl(self.device)?.contains(OFlags::DIRECT) {
+            fadvise(self.device, 0, None, Advice::DontNeed)?;
+        }
+        let (mut wanted, mut found) = (buffer()?, buffer()?);
+        for &chunk in stretch {
+            let (wanted, at) = (self.load(chunk, &mut wanted)?, chunk.1);
+            let found = &mut found[..wanted.len()];
+            self.device.read_exact_at(found, at)?;
+            ensure!(found == wanted, "it does not give back what was written near byte {at}");
+            progress.advance(wanted.len() as u64);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ashlar_image_builder::progress::Silent;
+
+    use super::*;
+
+    #[test]
+    fn pieces_of_any_alignment_arrive_and_nothing_else_changes() {
+        let size = CHUNK * CHUNKS_PER_STRETCH * (AHEAD + 1) + 8192;
+        let source: Vec<u8> = (0..=250).collect::<Vec<_>>().repeat(size / 251 + 1);
+        let [image, device] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        image.write_all_at(&source, 0).unwrap();
+        let transfer = Transfer { image: &image, device: &device };
+        transfer.store(&[Piece { place: PAGE..size as u64, bytes: None }], &Silent).unwrap();
+        transfer.store(&[Piece::of(1, vec![7; 3])], &Silent).unwrap();
+
+        let mut found = vec![0; size];
+        device.read_exact_at(&mut found, 0).unwrap();
+        assert!(found[..5] == [0, 7, 7, 7, 0] && found[4096..] == source[4096..size]);
+    }
+
+    #[test]
+    fn a_device_that_gives_back_something_else_is_noticed() {
+        let [image, device] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        // The second piece lands on the first, as on a stick that is smaller than it claims.
+        let pieces = [1, 2].map(|byte| Piece::of(PAGE, vec![byte; 4096]));
+        let error = Transfer { image: &image, device: &device }.store(&pieces, &Silent).unwrap_err();
+        assert_eq!(error.to_string(), "it does not give back what was written near byte 4096");
+    }
+}

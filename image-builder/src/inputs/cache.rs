@@ -6,10 +6,10 @@
 mod upkeep;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -78,15 +78,26 @@ pub fn hash_file(path: &Path) -> Result<String> {
     Ok(hashed.with_context(|| format!("cannot read {}", path.display()))?.1)
 }
 
+/// The other build may be compiling a kernel.
+const LOCK_LIMIT: Duration = Duration::from_secs(4 * 3600);
+
 /// Holds `path` against other processes until the result is dropped or this process ends.
 pub fn lock_file(path: &Path, progress: &dyn Progress) -> Result<File> {
     let context = || format!("cannot lock {}", path.display());
     let file = File::options().create(true).append(true).open(path).with_context(context)?;
-    if file.try_lock().is_err() {
-        progress.step("Waiting for another build", None);
-        file.lock().with_context(context)?;
+    let mut deadline = None;
+    loop {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => {}
+            locked => return locked.map(|()| file).with_context(context),
+        }
+        let deadline = *deadline.get_or_insert_with(|| {
+            progress.step("Waiting for another build", None);
+            Instant::now() + LOCK_LIMIT
+        });
+        ensure!(Instant::now() < deadline, "another build has held {} for hours; end it", path.display());
+        std::thread::sleep(Duration::from_millis(20));
     }
-    Ok(file)
 }
 
 impl Cache {

@@ -128,9 +128,18 @@ fn insert(file: &Path, cmdline: &str) -> Result<()> {
     Ok(())
 }
 
+/// One that a driver makes of its own parts, so no module has its name. Loading aesni asks for fourteen, on the way
+/// to opening state, and reading the catalog for each is most of a second under emulation.
+fn is_private_cipher(name: &str) -> bool {
+    name.starts_with("crypto-cryptd(__")
+}
+
 /// Init as `modprobe -q -- NAME`, which the kernel runs for a cipher, file system or protocol that it lacks.
 pub fn modprobe(words: &[String]) -> ExitCode {
     let mut names = words.iter().filter(|word| !word.starts_with('-'));
+    if names.clone().next().is_some_and(|name| is_private_cipher(name)) {
+        return ExitCode::FAILURE;
+    }
     match Catalog::read(false).and_then(|catalog| names.try_for_each(|name| catalog.load(name))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -17,9 +17,9 @@ use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 /// One huge page, which a device takes in one piece.
 const CHUNK: usize = 2 << 20;
-const CHUNKS_PER_STRETCH: usize = 8;
+const CHUNKS_PER_STRETCH: usize = 24;
 /// How many stretches may be written and not yet compared.
-const AHEAD: usize = 3;
+const AHEAD: usize = 2;
 /// Transfers that bypass the host's cache must be aligned to this.
 const PAGE: u64 = 4096;
 
@@ -73,9 +73,11 @@ impl Transfer<'_> {
                     checks.pop_front().map(outcome).transpose()?;
                 }
                 for &chunk in stretch {
-                    self.device.write_all_at(self.load(chunk, &mut room)?, chunk.1)?;
+                    let bytes = self.load(chunk, &mut room)?;
+                    self.device.write_all_at(bytes, chunk.1)?;
+                    progress.advance(bytes.len() as u64);
                 }
-                checks.push_back(scope.spawn(move || self.check(stretch, progress)));
+                checks.push_back(scope.spawn(move || self.check(stretch)));
             }
             checks.into_iter().try_for_each(outcome)
         })
@@ -90,7 +92,7 @@ impl Transfer<'_> {
         Ok(room)
     }
 
-    fn check(&self, stretch: &[Chunk], progress: &dyn Progress) -> Result<()> {
+    fn check(&self, stretch: &[Chunk]) -> Result<()> {
         self.device.sync_data()?;
         // Where the host's cache cannot be bypassed, it would otherwise answer.
         if !rustix::fs::fcntl_getfl(self.device)?.contains(OFlags::DIRECT) {
@@ -102,7 +104,6 @@ impl Transfer<'_> {
             let found = &mut found[..wanted.len()];
             self.device.read_exact_at(found, at)?;
             ensure!(found == wanted, "it does not give back what was written near byte {at}");
-            progress.advance(wanted.len() as u64);
         }
         Ok(())
     }

@@ -46,6 +46,8 @@ fn build(workspace: &Path, target_dir: &Path) {
         .args(["build", "--locked", "--profile", "guest", "--target", TARGET, "--target-dir"])
         .arg(target_dir)
         .args(PROGRAMS.iter().flat_map(|program| ["--package", program]))
+        // It differs between a check, a debug and a release build, and `ring` is built again whenever it does.
+        .env_remove("OUT_DIR")
         .env("CARGO_ENCODED_RUSTFLAGS", FLAGS.join("\x1f"))
         .status()
         .expect("Cargo can be started");

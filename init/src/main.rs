@@ -72,6 +72,8 @@ fn be_init() -> ! {
 fn run() -> Result<Power> {
     heap::share_one();
     boot::mounts::kernel_file_systems()?;
+    // The supervisor tries again, and reports a failure.
+    let _ = supervisor::cgroup::make_folders();
     console::start();
     journal::capture_own_log();
     let runtime = tokio::runtime::Builder::new_current_thread()

@@ -31,13 +31,20 @@ fn reserve(total: u64) -> u64 {
     (64 * MIB + total / 32).min(total / 2).min(1024 * MIB)
 }
 
-pub fn prepare() -> Result<()> {
+/// The first cgroup makes the kernel patch its allocator. A QEMU before 8.1 can crash another emulated CPU that is
+/// allocating just then, so init calls this once before it starts anything else.
+pub fn make_folders() -> Result<()> {
     let controllers = fs::read_to_string(Path::new(ROOT).join("cgroup.controllers"))?;
     let all = controllers.split_whitespace().map(|name| format!("+{name} ")).collect::<String>();
     for folder in [ROOT, SYSTEM, SERVICE_CGROUPS].map(Path::new) {
         fs::create_dir_all(folder)?;
         set(folder, "cgroup.subtree_control", &all)?;
     }
+    Ok(())
+}
+
+pub fn prepare() -> Result<()> {
+    make_folders()?;
     let memory = rustix::system::sysinfo();
     let total = memory.totalram * u64::from(memory.mem_unit);
     // The user's own kernel may lack a controller. Only a service that asks for its limit fails then.

@@ -7,7 +7,7 @@
 //! The declaration outlives the role manager, so its crash disturbs no service.
 
 mod account;
-mod cgroup;
+pub mod cgroup;
 mod health;
 mod output;
 mod plan;

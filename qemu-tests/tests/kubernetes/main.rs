@@ -1,6 +1,7 @@
 //! Kubernetes on a cluster of VMs. A boot is dear, so one cluster serves many checks.
 
 mod customised;
+mod download;
 mod records;
 mod site;
 
@@ -170,7 +171,7 @@ fn one_machine_with_both_roles_runs_a_pod_with_no_registry() {
 /// A quarter of an hour of two cores, under emulation.
 #[test]
 fn long_a_controller_and_two_workers_do_all_that_is_asked() {
-    let site = Site::up(3);
+    let site = Site::up_with(download::image(), 3);
     assert_eq!(site.get("nodes")["items"], json!([]));
     WORKERS.iter().for_each(|vm| drop(site.desk.ok(&format!("cluster role add {vm} kubernetes-worker"))));
     site.apply("shop", include_str!("workload.yaml"), "--wait 4m");

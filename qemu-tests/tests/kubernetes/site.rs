@@ -53,12 +53,12 @@ pub fn saved_busybox() -> std::path::PathBuf {
     archive
 }
 
-/// `more` is TOML for the manifest's top.
+/// `more` is TOML for the end of the manifest's top level.
 pub fn image(label: &str, more: &str) -> Image {
-    let archive = saved_busybox();
+    let (top, tables) = include_str!("manifest.toml").split_once("\n\n").unwrap();
     Image::with(
         label,
-        &format!("images = [{{ from = {} }}]\n{more}\n{}", json!(archive), include_str!("manifest.toml")),
+        &format!("images = [{{ from = {} }}]\n{top}\n{more}\n{tables}", json!(saved_busybox())),
     )
 }
 

@@ -45,9 +45,7 @@ fn first_pod(site: &Site) {
     std::fs::write(desk.home.path().join("node.toml"), "roles = ['kubernetes-worker']").unwrap();
     println!("| From power-on until | Time |\n|---|---|");
     std::thread::scope(|scope| {
-        scope.spawn(|| {
-            desk.command("cluster up --nodes 1 --cpus 2 --memory 3GiB --node-config node.toml").output()
-        });
+        scope.spawn(|| desk.command("cluster up --nodes 1 --memory 3GiB --node-config node.toml").output());
         for (line, what) in [
             ("Secure Boot on", "init runs"),
             ("founded a cluster", "/var is made"),

@@ -5,16 +5,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use ashlar::vm::host::usual_cpus;
-
 use crate::{ashlar_path, succeed};
 
 pub fn rounds() -> usize {
     std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().expect("ROUNDS is a number"))
-}
-
-pub fn cpus() -> u32 {
-    std::env::var("CPUS").map_or_else(|_| usual_cpus(), |cpus| cpus.parse().expect("CPUS is a number"))
 }
 
 /// Runs those that the command line names, or else all.

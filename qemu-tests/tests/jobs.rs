@@ -143,3 +143,13 @@ fn the_guide_works_as_written() {
     fs::write(&workflow, &guide("ci.md", "yaml")[0]).unwrap();
     succeed(Command::new("actionlint").arg(Path::new(&workflow)));
 }
+
+/// An old QEMU that ran the two side by side would crash the kernel within a hundred rounds.
+#[test]
+fn two_cpus_outlive_a_kernel_that_keeps_patching_itself() {
+    let (home, image) = (TempDir::new().unwrap(), Image::standard());
+    let script = "for i in 1 2 3; do (while :; do /usr/bin/true; done) >/dev/null 2>&1 & done
+                  for i in $(seq 150); do for on in 1 0; do echo $on >/proc/sys/kernel/sched_schedstats; done; done; nproc";
+    let words = ["run", "--fast", "--cpus", "2", "--timeout", "280", "--", "sh", "-ec", script];
+    assert_eq!(succeed(image.ashlar(home.path()).args(words)), "2\n");
+}

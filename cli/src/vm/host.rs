@@ -66,13 +66,9 @@ pub fn usual_cpus() -> u32 {
     if *CPUS_RACE { 1 } else { 2 }
 }
 
-pub(crate) fn warn_of_cpus(cpus: u32) {
-    if cpus > 1 && *CPUS_RACE {
-        eprintln!(
-            "warning: before version 8.1, QEMU's emulation of several CPUs makes Linux panic now and then (int3); \
-             use a newer QEMU, KVM or --cpus 1"
-        );
-    }
+/// Whether a VM's CPUs must take turns on one of the host's, which is slower than having only one.
+pub(crate) fn must_take_turns(cpus: u32) -> bool {
+    cpus > 1 && *CPUS_RACE
 }
 
 /// An OVMF that can do Secure Boot, and its empty variable store.

@@ -11,7 +11,7 @@ use ashlar_formats::image::FW_CFG_NODE_CONFIG;
 use ashlar_formats::job;
 use ashlar_formats::units::{ByteSize, GIB, MIB};
 
-use super::host::{Accelerator, Firmware};
+use super::host::{Accelerator, Firmware, must_take_turns};
 use super::switch::Plug;
 use super::{console, variables};
 
@@ -121,10 +121,18 @@ impl Arguments {
 impl Machine {
     pub(super) fn arguments(&self, folder: &Path, accelerator: Accelerator) -> Result<Vec<String>> {
         let mut qemu = Arguments::default();
+        if !self.extra_arguments.iter().any(|word| word == "-accel") {
+            let engine = match accelerator {
+                Accelerator::Kvm => "kvm",
+                Accelerator::Emulation(_) if must_take_turns(self.cpus) => "tcg,thread=single",
+                Accelerator::Emulation(_) => "tcg",
+            };
+            qemu.add("-accel", engine);
+        }
         match accelerator {
-            Accelerator::Kvm => qemu.add("-accel", "kvm").add("-cpu", "host"),
+            Accelerator::Kvm => qemu.add("-cpu", "host"),
             // Newer models boot more slowly, as their vector instructions are costly to emulate.
-            Accelerator::Emulation(_) => qemu.add("-accel", "tcg").add("-cpu", "Westmere,+rdrand"),
+            Accelerator::Emulation(_) => qemu.add("-cpu", "Westmere,+rdrand"),
         };
         qemu.add("-smp", self.cpus.to_string()).add("-m", format!("{}M", self.memory.0 / MIB));
         qemu.add("-device", "virtio-rng-pci");

@@ -1,7 +1,7 @@
 //! Measures building, booting and idling, and prints the tables of docs/performance.md.
 //!
 //! The kinds of boot take turns, so that a slow spell of the host falls on all of them alike. Words name the parts to
-//! run, if not all: builds, boots, fast, idle.
+//! run, if not all: builds, boots, usual-boots, fast, idle.
 
 mod plot;
 
@@ -9,9 +9,11 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use ashlar::vm::console;
+use ashlar::vm::host::usual_cpus;
 use ashlar_formats::status::Phase;
 use ashlar_formats::units::{ByteSize, GIB, MIB};
-use ashlar_qemu_tests::measure::{clean_build, cpus, median, rounds, run_parts, seconds};
+use ashlar_qemu_tests::measure::{clean_build, median, rounds, run_parts, seconds};
 use ashlar_qemu_tests::{Bus, Guest, Image, Vm, ashlar, shell, succeed};
 
 fn main() {
@@ -33,7 +35,10 @@ fn main() {
     };
     run_parts(&[
         ("builds", &|| builds(&images, rounds)),
-        ("boots", &|| boots(&images, rounds, home.path())),
+        ("boots", &|| boots(&images, rounds, home.path(), with_two_cpus)),
+        ("usual-boots", &|| {
+            (usual_cpus() != 2).then(|| boots(&images, rounds, home.path(), usual)).unwrap_or(())
+        }),
         ("fast", &fast),
         ("idle", &idle),
     ]);
@@ -65,17 +70,32 @@ fn floor(image: &Image, home: &Path) -> Vm {
     vm
 }
 
-/// Also gives the guest.
+/// Also gives the guest. A boot that an old QEMU's racing CPUs have crashed is made again.
 fn seconds_until<'a>(vm: &'a Vm, line: &str) -> (f64, Guest<'a>) {
-    let started = Instant::now();
-    let mut guest = vm.boot();
-    guest.expect_line(line, |said| said.starts_with(line));
-    (started.elapsed().as_secs_f64(), guest)
+    const RACE: &str = "Oops: int3";
+    for _ in 0..5 {
+        let started = Instant::now();
+        let mut guest = vm.boot();
+        if guest.expect_line(line, |said| said.starts_with(line) || said.contains(RACE)).starts_with(line) {
+            return (started.elapsed().as_secs_f64(), guest);
+        }
+        eprintln!("the emulator crashed a boot");
+    }
+    panic!("{}", console::last_lines(vm.folder.path(), 30))
 }
 
-/// As `ashlar run` makes it, unless CPUS is set.
+/// As `ashlar run` makes it.
 fn usual(mut vm: Vm) -> Vm {
-    (vm.machine.cpus, vm.machine.memory) = (cpus(), ByteSize(GIB));
+    (vm.machine.cpus, vm.machine.memory) = (usual_cpus(), ByteSize(GIB));
+    vm
+}
+
+/// As it does with KVM or a newer QEMU.
+fn with_two_cpus(vm: Vm) -> Vm {
+    let mut vm = usual(vm);
+    if std::mem::replace(&mut vm.machine.cpus, 2) == 1 {
+        vm.add(&["-accel", "tcg,thread=multi"]);
+    }
     vm
 }
 
@@ -88,14 +108,15 @@ fn bars(whole: f64, phases: &[Phase]) -> Vec<plot::Bar> {
     [("firmware and loader".into(), 0.0, start)].into_iter().chain(own).collect()
 }
 
-fn boots(images: &[(&str, Image)], rounds: usize, home: &Path) {
+fn boots(images: &[(&str, Image)], rounds: usize, home: &Path, equip: fn(Vm) -> Vm) {
     const READY: &str = "ashlar: ready version=1 address=10.";
     // The floor takes the `vm` UKI, which has no microcode. Its first boot fills the firmware's variables.
-    let floor = usual(floor(&images[1].1, home));
+    let floor = equip(floor(&images[1].1, home));
+    let cpus = floor.machine.cpus;
     seconds_until(&floor, "floor");
     let (mut floors, mut kinds) = (Vec::new(), Vec::new());
     for (name, image) in images {
-        let vm = usual(Vm::new(image));
+        let vm = equip(Vm::new(image));
         let (first, guest) = seconds_until(&vm, READY);
         guest.power_off();
         kinds.push((*name, vm, first, Vec::new()));
@@ -117,7 +138,7 @@ fn boots(images: &[(&str, Image)], rounds: usize, home: &Path) {
     };
     let (floor, mut plotted) = (median(floors.clone()), Vec::new());
     println!(
-        "\n| Power-on to ready | Median | Range | Times the floor | First boot |\n|---|---|---|---|---|"
+        "\n| Power-on to ready, CPUs: {cpus} | Median | Range | Times the floor | First boot |\n|---|---|---|---|---|"
     );
     println!("| the floor | {floor:.1} s | {} | | |", range(&floors));
     for (name, _, first, later) in kinds {
@@ -126,7 +147,7 @@ fn boots(images: &[(&str, Image)], rounds: usize, home: &Path) {
         println!("| `{name}` | {time:.1} s | {} | {:.2} | {first:.1} s |", range(&times), time / floor);
         plotted.push((name, bars(time, &later.iter().find(|boot| boot.0 == time).unwrap().1)));
     }
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("boot-phases.svg");
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("boot-phases-{cpus}.svg"));
     fs::write(&path, plot::svg(&plotted, floor)).unwrap();
     println!("\nThe median boots' phases: {}", path.display());
 }
@@ -142,8 +163,7 @@ fn fast(images: &[(&str, Image)], rounds: usize, home: &Path) {
         let mut floor = usual(Vm::new(image));
         floor.skip_firmware();
         succeed(&mut shell(floor.folder.path(), POWER_OFF));
-        let cpus = cpus().to_string();
-        let ours = || succeed(image.ashlar(home).args(["run", "--fast", "--cpus", &cpus, "--", "true"]));
+        let ours = || succeed(image.ashlar(home).args(["run", "--fast", "--", "true"]));
         let (floors, times) =
             (0..rounds).map(|_| (seconds(|| floor.boot().wait_until_off()), seconds(ours))).unzip();
         let (floor, time) = (median(floors), median(times));

@@ -7,9 +7,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use ashlar::vm::host::usual_cpus;
 use ashlar_formats::disk::SLOT_A_START;
 use ashlar_formats::units::{ByteSize, GIB};
-use ashlar_qemu_tests::measure::{build, clean_build, cpus, median, rounds, run_parts, seconds};
+use ashlar_qemu_tests::measure::{build, clean_build, median, rounds, run_parts, seconds};
 use ashlar_qemu_tests::{Bus, Image, Vm, ashlar, shell, succeed};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -103,7 +104,7 @@ fn mkosi() {
     let mut vm = Vm::diskless(&project.image);
     vm.add_copy("system", &project.image.dir.join("mkosi/image.raw"), 8 * GIB, Bus::Virtio).boot_order =
         Some(1);
-    (vm.machine.cpus, vm.machine.memory) = (cpus(), ByteSize(GIB));
+    (vm.machine.cpus, vm.machine.memory) = (usual_cpus(), ByteSize(GIB));
     for which in ["first", "second"] {
         let (started, mut guest) = (Instant::now(), vm.boot());
         guest.expect("has a lease");

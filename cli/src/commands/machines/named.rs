@@ -14,7 +14,7 @@ use super::watch::{BOOT_LIMIT, Happening, Signals, Watch, ended_early, show_end_
 use super::{Context, Hardware, NODE_CONFIG};
 use crate::commands::project::build_if_stale;
 use crate::vm::console::{self, Event};
-use crate::vm::host::{Accelerator, usual_cpus, warn_of_cpus};
+use crate::vm::host::{Accelerator, usual_cpus};
 use crate::vm::store::{self, Record, Stored};
 use crate::vm::switch::{PORTS, Plug, Switch};
 use crate::vm::{Disk, Instance, Lifetime, Machine, Network, disk, variables};
@@ -169,7 +169,6 @@ pub fn power_on(context: &Context, vm: &Stored, hardware: &Hardware) -> Result<b
     };
     let mut instance = Instance::start(&machine, &vm.folder, Lifetime::Free)?;
     eprintln!("Booting {} under {}", vm.name, Accelerator::of_this_host());
-    warn_of_cpus(machine.cpus);
     if record.plug.is_none() {
         let ports = super::forward(&instance, &record.ports).inspect_err(|_| drop(instance.kill()))?;
         ports.iter().for_each(|line| eprintln!("  {line}"));

@@ -23,7 +23,7 @@ use super::{Context, Hardware, NODE_CONFIG};
 use crate::commands::project::build_if_stale;
 use crate::report;
 use crate::vm::console::{self, Event};
-use crate::vm::host::{Accelerator, usual_cpus, warn_of_cpus, xdg_folder};
+use crate::vm::host::{Accelerator, usual_cpus, xdg_folder};
 use crate::vm::job::Connection;
 use crate::vm::{Boot, Disk, Instance, Lifetime, Machine, Network, Share, disk, variables};
 
@@ -125,7 +125,6 @@ fn boot(context: &Context, options: &Options) -> Result<u8> {
             built.version,
             Accelerator::of_this_host()
         );
-        warn_of_cpus(machine.cpus);
         ports.iter().for_each(|line| eprintln!("  {line}"));
     }
     let outcome = options.follow(&mut instance, &mut watch, job.as_ref(), &ports, &mut console_log);

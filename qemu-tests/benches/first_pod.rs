@@ -14,12 +14,17 @@ use serde_json::{Value, json};
 use self::site::{Site, is_ready, saved_busybox};
 
 const VM: &str = "test-1";
+/// One emulated CPU is too slow for the usual leases, and a lone controller has no use for them.
+const FOUNDER: &str = "roles = ['kubernetes-worker']
+    [cluster.bootstrap.kubernetes]
+    'flags.kube-controller-manager.leader-elect' = 'false'
+    'flags.kube-scheduler.leader-elect' = 'false'";
 const POD: &str = "{apiVersion: v1, kind: Pod, metadata: {name: first}, spec: {containers: [
     {name: first, image: 'example.test/busybox:1', command: [sh, -c, 'trap exit TERM; sleep 9999 & wait']}]}}";
 
 fn image(text: &str) -> Image {
     let manifest = format!(
-        "include = ['kubernetes']\nimages = [{{ from = {} }}]\nfiles = [{{ to = '/etc/note', text = '{text}' }}]
+        "include = ['jobs', 'kubernetes']\nimages = [{{ from = {} }}]\nfiles = [{{ to = '/etc/note', text = '{text}' }}]
          kernel.cmdline = ['tsc=reliable']\ndisk.compression = 'zstd'\nnode.roles = []",
         json!(saved_busybox())
     );
@@ -42,10 +47,10 @@ fn metric(all: &str, name: &str) -> u64 {
 fn first_pod(site: &Site) {
     let (desk, started) = (&site.desk, Instant::now());
     let row = |what: &str| println!("| {what} | {:.0} s |", started.elapsed().as_secs_f64());
-    std::fs::write(desk.home.path().join("node.toml"), "roles = ['kubernetes-worker']").unwrap();
+    std::fs::write(desk.home.path().join("node.toml"), FOUNDER).unwrap();
     println!("| From power-on until | Time |\n|---|---|");
     std::thread::scope(|scope| {
-        scope.spawn(|| desk.command("cluster up --nodes 1 --memory 3GiB --node-config node.toml").output());
+        scope.spawn(|| desk.ok("cluster up --nodes 1 --memory 3GiB --node-config node.toml"));
         for (line, what) in [
             ("Secure Boot on", "init runs"),
             ("founded a cluster", "/var is made"),

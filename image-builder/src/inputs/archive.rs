@@ -95,7 +95,7 @@ pub fn walk(dir: &Path) -> Result<Vec<(String, Metadata)>> {
             ensure!(found.len() <= MAX_ENTRIES, "{} holds more than {MAX_ENTRIES} files", dir.display());
         }
     }
-    found.sort_by(|a, b| a.0.cmp(&b.0));
+    found.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     Ok(found)
 }
 

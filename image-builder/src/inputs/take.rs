@@ -210,8 +210,9 @@ fn local<'a>(
     };
     let place = place.key("from");
     let (source, metadata) = local_source(project, from, &place)?;
-    let entry = |path: PathBuf, metadata: &Metadata| -> Result<Entry> {
+    let entry = |mut path: PathBuf, metadata: &Metadata| -> Result<Entry> {
         if metadata.is_file() {
+            path.shrink_to_fit();
             fs::File::open(&path)
                 .map_err(|error| place.error(format!("cannot read {}: {error}", path.display())))?;
             Ok(attributes.file(Content::Host { path, size: metadata.len() }, is_executable(metadata)))

@@ -30,7 +30,8 @@ pub struct Source {
 #[derive(Clone, Debug)]
 pub struct Place {
     source: Source,
-    keys: Vec<String>,
+    /// Shared, because each file of a root keeps its place.
+    keys: Arc<[String]>,
 }
 
 /// Shown as several lines: the message, the place, the line itself, and help.
@@ -193,16 +194,17 @@ fn line_around(text: &str, offset: usize) -> Range<usize> {
 impl Place {
     /// A key of this table, or an index into this list.
     pub fn key(&self, key: impl ToString) -> Self {
-        let mut inner = self.clone();
-        inner.keys.push(key.to_string());
-        inner
+        Self {
+            source: self.source.clone(),
+            keys: self.keys.iter().cloned().chain([key.to_string()]).collect(),
+        }
     }
 
     /// Of the key, or of the nearest one above it that was written.
     fn span(&self) -> Option<Range<usize>> {
         let top = DeValue::Table(DeTable::parse(&self.source.text).ok()?.into_inner());
         let (mut value, mut span) = (&top, None);
-        for key in &self.keys {
+        for key in &*self.keys {
             let inner = value.get(key.as_str()).or_else(|| value.get(key.parse::<usize>().ok()?));
             let Some(inner) = inner else { break };
             (value, span) = (inner.get_ref(), Some(inner.span()));

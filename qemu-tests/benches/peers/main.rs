@@ -91,7 +91,8 @@ fn mkosi() {
     let theirs = || seconds(|| project.sh("$FILES/in-debian mkosi --directory mkosi --force build"));
     let first = theirs();
     let both = |round: usize| {
-        project.sh(&format!("echo {round} | tee note >mkosi/mkosi.extra/etc/note"));
+        // Mkosi does not sync what it has written, and our own sync would wait for that.
+        project.sh(&format!("echo {round} | tee note >mkosi/mkosi.extra/etc/note; sync"));
         (build(&project.image.dir).0, theirs())
     };
     let (ours, theirs) = (0..rounds()).map(both).unzip();

@@ -145,6 +145,11 @@ fn respelling(error: &toml::de::Error, text: &str) -> Option<(Range<usize>, Stri
     Some((span, format!("{word:?}")))
 }
 
+/// As serde names them: "u16", "f64".
+fn is_number_type(name: &str) -> bool {
+    name.strip_prefix(['u', 'i', 'f']).is_some_and(|bits| bits.parse::<u8>().is_ok())
+}
+
 fn hint(message: &str, line: &str) -> Option<String> {
     let hint = if line.contains(['“', '”', '‘', '’']) {
         "use straight quotes (\") instead of curly ones"
@@ -154,6 +159,8 @@ fn hint(message: &str, line: &str) -> Option<String> {
         "there can be several of these, so write double brackets: [[…]]"
     } else if message.ends_with("expected a sequence") {
         "write a list, such as [\"a\", \"b\"]"
+    } else if message.starts_with("invalid type: string") && is_number_type(message.rsplit(' ').next()?) {
+        "write it as a number, without quotes"
     } else if message.ends_with("expected a string") {
         "write it as text, in quotes"
     } else {

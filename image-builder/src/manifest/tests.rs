@@ -134,3 +134,9 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_number_in_quotes_is_told_to_lose_them() {
+    let error = plan("[[files]]\nto = '/etc/a'\ntext = ''\nuid = '7'").unwrap_err().to_string();
+    assert!(error.ends_with("help: write it as a number, without quotes"), "{error}");
+}

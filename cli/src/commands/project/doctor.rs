@@ -72,8 +72,8 @@ fn checks(context: &Context) -> Vec<Check> {
     let keyring = Mirrors::keyring(&debian, &context.dir).map(|path| path.display().to_string());
     let mirror = Mirrors::urls(&debian).map(|(main, _)| main.rsplit('@').next().unwrap_or(&main).to_owned());
     let firmware = Firmware::find().map(|found| found.code.display().to_string());
-    let mamba =
-        program("micromamba").context("not installed; it is one file, from the mamba project's releases");
+    let mamba = program("micromamba")
+        .context("not installed; put the one file from the mamba project's releases on your PATH");
     let accelerator = Accelerator::of_this_host();
     let mut checks = vec![
         Check::of_program("apt-get", "build", ["apt"; 3]),

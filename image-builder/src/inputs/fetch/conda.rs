@@ -70,6 +70,9 @@ impl Mamba<'_> {
                 |form: &[&str]| tool::run(self.create()?.arg("--dry-run").args(form).args(specs), &mut || ());
             // Only the plain form says why a request cannot be met.
             solve(&["--json"]).map_err(|error| {
+                if error.is::<Lasting>() {
+                    return error;
+                }
                 let said = solve(&[]).err().unwrap_or(error).to_string();
                 if self.offline || said.contains("not solve") { Lasting(said).into() } else { anyhow!(said) }
             })

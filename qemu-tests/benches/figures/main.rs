@@ -37,7 +37,9 @@ fn main() {
         ("builds", &|| builds(&images, rounds)),
         ("boots", &|| boots(&images, rounds, home.path(), with_two_cpus)),
         ("usual-boots", &|| {
-            (usual_cpus() != 2).then(|| boots(&images, rounds, home.path(), usual)).unwrap_or(())
+            if usual_cpus() != 2 {
+                boots(&images, rounds, home.path(), usual);
+            }
         }),
         ("fast", &fast),
         ("idle", &idle),

@@ -1,14 +1,12 @@
 //! Copies bytes to a device, and reads them back from the device itself.
 //!
-//! Writes go in order, as cheap sticks want them. While one stretch is written, those before it are synced and
-//! compared, so the device is never idle.
+//! Writes go in order, as cheap sticks want them. Reading begins after the last, because on a stick that is smaller
+//! than it claims, a late write lands on an early one.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::panic::resume_unwind;
-use std::thread::{self, ScopedJoinHandle};
 
 use anyhow::{Context, Result, ensure};
 use ashlar_image_builder::progress::Progress;
@@ -17,9 +15,8 @@ use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 /// One huge page, which a device takes in one piece.
 const CHUNK: usize = 2 << 20;
-const CHUNKS_PER_STRETCH: usize = 24;
-/// How many stretches may be written and not yet compared.
-const AHEAD: usize = 2;
+/// Waiting for the device this often keeps the progress bar true.
+const CHUNKS_PER_SYNC: usize = 64;
 /// Transfers that bypass the host's cache must be aligned to this.
 const PAGE: u64 = 4096;
 
@@ -43,6 +40,10 @@ pub struct Transfer<'a> {
     pub device: &'a File,
 }
 
+fn chunks(pieces: &[Piece]) -> Vec<Chunk<'_>> {
+    pieces.iter().flat_map(|piece| piece.place.clone().step_by(CHUNK).map(move |at| (piece, at))).collect()
+}
+
 fn buffer() -> Result<MmapMut> {
     let buffer = MmapMut::map_anon(CHUNK)?;
     // Small pages are only slower.
@@ -50,37 +51,44 @@ fn buffer() -> Result<MmapMut> {
     Ok(buffer)
 }
 
-fn outcome(check: ScopedJoinHandle<Result<()>>) -> Result<()> {
-    check.join().unwrap_or_else(|panic| resume_unwind(panic))
-}
-
 impl Transfer<'_> {
-    /// Returns once the device holds all of `pieces`, and has given them back.
+    /// Returns once the device holds all of `pieces`.
     pub fn store(&self, pieces: &[Piece], progress: &dyn Progress) -> Result<()> {
+        self.bypass_cache(pieces)?;
+        let mut room = buffer()?;
+        for stretch in chunks(pieces).chunks(CHUNKS_PER_SYNC) {
+            for &chunk in stretch {
+                let bytes = self.load(chunk, &mut room)?;
+                self.device.write_all_at(bytes, chunk.1)?;
+                progress.advance(bytes.len() as u64);
+            }
+            self.device.sync_data()?;
+        }
+        Ok(())
+    }
+
+    /// In two halves at once, so that the device reads for one while the other is compared.
+    pub fn compare(&self, pieces: &[Piece], progress: &dyn Progress) -> Result<()> {
+        if !self.bypass_cache(pieces)? {
+            // Otherwise the cache would answer.
+            fadvise(self.device, 0, None, Advice::DontNeed)?;
+        }
+        let chunks = chunks(pieces);
+        let (first, second) = chunks.split_at(chunks.len() / 2);
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| self.check(second, progress));
+            self.check(first, progress).and(other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
+    }
+
+    /// Goes around the host's cache where the pieces and the file system allow that, and says whether they do.
+    fn bypass_cache(&self, pieces: &[Piece]) -> Result<bool> {
         let is_aligned = pieces.iter().all(|piece| (piece.place.start | piece.place.end) % PAGE == 0);
-        if !is_aligned || fcntl_setfl(self.device, OFlags::DIRECT).is_err() {
+        let is_direct = is_aligned && fcntl_setfl(self.device, OFlags::DIRECT).is_ok();
+        if !is_direct {
             fcntl_setfl(self.device, OFlags::empty())?;
         }
-        let chunks: Vec<Chunk> = pieces
-            .iter()
-            .flat_map(|piece| piece.place.clone().step_by(CHUNK).map(move |at| (piece, at)))
-            .collect();
-        let mut room = buffer()?;
-        thread::scope(|scope| {
-            let mut checks = VecDeque::new();
-            for stretch in chunks.chunks(CHUNKS_PER_STRETCH) {
-                if checks.len() == AHEAD {
-                    checks.pop_front().map(outcome).transpose()?;
-                }
-                for &chunk in stretch {
-                    let bytes = self.load(chunk, &mut room)?;
-                    self.device.write_all_at(bytes, chunk.1)?;
-                    progress.advance(bytes.len() as u64);
-                }
-                checks.push_back(scope.spawn(move || self.check(stretch)));
-            }
-            checks.into_iter().try_for_each(outcome)
-        })
+        Ok(is_direct)
     }
 
     fn load<'a>(&self, (Piece { place, bytes }, at): Chunk, room: &'a mut [u8]) -> Result<&'a [u8]> {
@@ -92,18 +100,14 @@ impl Transfer<'_> {
         Ok(room)
     }
 
-    fn check(&self, stretch: &[Chunk]) -> Result<()> {
-        self.device.sync_data()?;
-        // Where the host's cache cannot be bypassed, it would otherwise answer.
-        if !rustix::fs::fcntl_getfl(self.device)?.contains(OFlags::DIRECT) {
-            fadvise(self.device, 0, None, Advice::DontNeed)?;
-        }
+    fn check(&self, chunks: &[Chunk], progress: &dyn Progress) -> Result<()> {
         let (mut wanted, mut found) = (buffer()?, buffer()?);
-        for &chunk in stretch {
+        for &chunk in chunks {
             let (wanted, at) = (self.load(chunk, &mut wanted)?, chunk.1);
             let found = &mut found[..wanted.len()];
             self.device.read_exact_at(found, at)?;
             ensure!(found == wanted, "it does not give back what was written near byte {at}");
+            progress.advance(wanted.len() as u64);
         }
         Ok(())
     }
@@ -117,13 +121,15 @@ mod tests {
 
     #[test]
     fn pieces_of_any_alignment_arrive_and_nothing_else_changes() {
-        let size = CHUNK * CHUNKS_PER_STRETCH * (AHEAD + 1) + 8192;
+        let size = 3 * CHUNK + 8192;
         let source: Vec<u8> = (0..=250).collect::<Vec<_>>().repeat(size / 251 + 1);
         let [image, device] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         image.write_all_at(&source, 0).unwrap();
         let transfer = Transfer { image: &image, device: &device };
-        transfer.store(&[Piece { place: PAGE..size as u64, bytes: None }], &Silent).unwrap();
-        transfer.store(&[Piece::of(1, vec![7; 3])], &Silent).unwrap();
+        for piece in [Piece { place: PAGE..size as u64, bytes: None }, Piece::of(1, vec![7; 3])] {
+            let pieces = [piece];
+            transfer.store(&pieces, &Silent).and_then(|()| transfer.compare(&pieces, &Silent)).unwrap();
+        }
 
         let mut found = vec![0; size];
         device.read_exact_at(&mut found, 0).unwrap();
@@ -135,7 +141,9 @@ mod tests {
         let [image, device] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         // The second piece lands on the first, as on a stick that is smaller than it claims.
         let pieces = [1, 2].map(|byte| Piece::of(PAGE, vec![byte; 4096]));
-        let error = Transfer { image: &image, device: &device }.store(&pieces, &Silent).unwrap_err();
+        let transfer = Transfer { image: &image, device: &device };
+        transfer.store(&pieces, &Silent).unwrap();
+        let error = transfer.compare(&pieces, &Silent).unwrap_err();
         assert_eq!(error.to_string(), "it does not give back what was written near byte 4096");
     }
 }

@@ -86,13 +86,17 @@ impl Plan {
         let tail_start = encoded.tail_start + encoded.tail.len() as u64 - ALIGNMENT;
         let ends = [Piece::of(0, zeros(ALIGNMENT)?), Piece::of(tail_start, zeros(ALIGNMENT)?)];
         let table = [Piece::of(encoded.tail_start, encoded.tail), Piece::of(0, encoded.head)];
-        let total = ends.iter().chain(&self.pieces).map(|piece| piece.place.end - piece.place.start).sum();
+        let body = self.pieces.iter().map(|piece| piece.place.end - piece.place.start).sum::<u64>();
+        let total = 2 * ALIGNMENT + body;
 
-        progress.step("Writing and reading back", Some(total));
         let transfer = Transfer { image: &self.image, device };
+        progress.step("Writing", Some(total));
         transfer.store(&ends, progress)?;
         transfer.store(&self.pieces, progress)?;
+        progress.step("Reading back", Some(body));
+        transfer.compare(&self.pieces, progress)?;
         transfer.store(&table, &Silent)?;
+        transfer.compare(&table, &Silent)?;
         Ok(total)
     }
 }

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::panic::resume_unwind;
+use std::sync::mpsc::channel;
 
 use anyhow::{Context, Result, ensure};
 use ashlar_image_builder::progress::Progress;
@@ -15,6 +16,8 @@ use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
 
 /// One huge page, which a device takes in one piece.
 const CHUNK: usize = 2 << 20;
+/// How many chunks are on their way to the device at once.
+const BUFFERS: usize = 3;
 /// Waiting for the device this often keeps the progress bar true.
 const CHUNKS_PER_SYNC: usize = 64;
 /// Transfers that bypass the host's cache must be aligned to this.
@@ -52,19 +55,34 @@ fn buffer() -> Result<MmapMut> {
 }
 
 impl Transfer<'_> {
-    /// Returns once the device holds all of `pieces`.
+    /// Returns once the device holds all of `pieces`. The next chunk is loaded while the device takes the last.
     pub fn store(&self, pieces: &[Piece], progress: &dyn Progress) -> Result<()> {
         self.bypass_cache(pieces)?;
-        let mut room = buffer()?;
-        for stretch in chunks(pieces).chunks(CHUNKS_PER_SYNC) {
-            for &chunk in stretch {
-                let bytes = self.load(chunk, &mut room)?;
-                self.device.write_all_at(bytes, chunk.1)?;
-                progress.advance(bytes.len() as u64);
+        let chunks = &chunks(pieces);
+        std::thread::scope(|scope| {
+            let ((to_loader, empty), (to_writer, full)) = (channel(), channel());
+            for _ in chunks.iter().take(BUFFERS) {
+                to_loader.send(buffer()?)?;
             }
-            self.device.sync_data()?;
-        }
-        Ok(())
+            scope.spawn(move || {
+                chunks.iter().zip(empty).try_for_each(|(&chunk, mut room): (_, MmapMut)| {
+                    let length = self.load(chunk, &mut room).map(<[u8]>::len);
+                    to_writer.send((room, length)).ok()
+                })
+            });
+            for stretch in chunks.chunks(CHUNKS_PER_SYNC) {
+                for &(_, at) in stretch {
+                    let (room, length) = full.recv()?;
+                    let bytes = &room[..length?];
+                    self.device.write_all_at(bytes, at)?;
+                    progress.advance(bytes.len() as u64);
+                    // The loader ends before the last chunks are written.
+                    let _ = to_loader.send(room);
+                }
+                self.device.sync_data()?;
+            }
+            Ok(())
+        })
     }
 
     /// In two halves at once, so that the device reads for one while the other is compared.
@@ -134,6 +152,18 @@ mod tests {
         let mut found = vec![0; size];
         device.read_exact_at(&mut found, 0).unwrap();
         assert!(found[..5] == [0, 7, 7, 7, 0] && found[4096..] == source[4096..size]);
+    }
+
+    #[test]
+    fn a_failure_on_either_side_ends_the_transfer() {
+        let [image, device] = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+        let image = image.as_file();
+        image.set_len(8 * CHUNK as u64).unwrap();
+        let pieces = [Piece { place: 0..16 * CHUNK as u64, bytes: None }];
+        let error = |device| Transfer { image, device }.store(&pieces, &Silent).unwrap_err().to_string();
+        let read_only = File::open(&device).unwrap();
+        assert_eq!(error(device.as_file()), "cannot read the image");
+        assert!(error(&read_only).contains("Bad file descriptor"));
     }
 
     #[test]

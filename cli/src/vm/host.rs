@@ -1,10 +1,12 @@
 //! What the host has for running VMs.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
-use std::{env, fmt};
+use std::sync::{LazyLock, mpsc};
+use std::time::Duration;
+use std::{env, fmt, thread};
 
 use anyhow::{Context, Result};
 
@@ -47,10 +49,19 @@ impl fmt::Display for Accelerator {
 /// Whether emulated CPUs can go on running code that another of them has changed. Linux patches its own code, and
 /// then panics now and then with "int3".
 static CPUS_RACE: LazyLock<bool> = LazyLock::new(|| {
-    let version = || Command::new(QEMU).arg("--version").stdin(Stdio::null()).output();
     Accelerator::of_this_host() != Accelerator::Kvm
-        && version().is_ok_and(|said| has_racing_cpus(&String::from_utf8_lossy(&said.stdout)))
+        && qemu_version().is_some_and(|said| has_racing_cpus(&said))
 });
+
+fn qemu_version() -> Option<String> {
+    let mut command = Command::new(QEMU);
+    let mut qemu = command.arg("--version").stdin(Stdio::null()).stdout(Stdio::piped()).spawn().ok()?;
+    let (output, (sender, line)) = (qemu.stdout.take()?, mpsc::channel());
+    thread::spawn(move || sender.send(BufReader::new(output).lines().next()));
+    let line = line.recv_timeout(Duration::from_secs(30));
+    qemu.kill().and_then(|()| qemu.wait()).ok()?;
+    line.ok()??.ok()
+}
 
 /// From what `--version` prints. QEMU 8.1 was the first to lock a page before translating it.
 fn has_racing_cpus(version: &str) -> bool {

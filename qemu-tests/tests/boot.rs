@@ -59,8 +59,11 @@ fn it_boots_from_nvme_with_4096_byte_sectors() {
 }
 
 #[test]
-fn it_boots_from_ahci() {
-    boots_from(&generic_machine(&Image::generic(), Bus::Ahci, "virtio-net-pci"), "/dev/sda4 ");
+fn it_boots_from_ahci_with_no_source_of_random_numbers() {
+    let mut vm = generic_machine(&Image::generic(), Bus::Ahci, "virtio-net-pci");
+    vm.machine.random_device = false;
+    vm.add(&["-cpu", "Westmere"]);
+    boots_from(&vm, "/dev/sda4 ");
 }
 
 #[test]

@@ -140,6 +140,23 @@ fn reboot(guest: &mut Guest) {
 }
 
 #[test]
+fn long_a_diskless_machine_runs_no_role_until_its_keys_are_enrolled() {
+    isolated(Image::standard, |site, other| {
+        let vm = machine(&other.image, ",romfile=");
+        vm.enter_setup_mode();
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        serve(&vm, "--node-config node.toml");
+        let mut guest = vm.boot();
+        logged(&vm, &["enrolling"]);
+        guest.expect("ashlar: rebooting");
+        let said = guest.console();
+        assert!(!said.contains("ashlar: ready") && !said.contains("ashlar: service"), "{said}");
+        guest.ready();
+        assert_eq!(guest.sh(FACTS), "node 1 tmpfs");
+    });
+}
+
+#[test]
 fn long_keys_are_enrolled_first_and_an_installed_machine_is_not_installed_again() {
     isolated(Image::standard, |site, other| {
         let mut vm = machine(&other.image, ",romfile=");

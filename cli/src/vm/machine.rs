@@ -64,6 +64,7 @@ pub struct Machine {
     pub cpus: u32,
     pub memory: ByteSize,
     pub tpm: bool,
+    pub random_device: bool,
     pub disks: Vec<Disk>,
     pub network: Network,
     /// A port of a switch, which takes the place of `network`.
@@ -86,6 +87,7 @@ impl Default for Machine {
             cpus: 1,
             memory: ByteSize(GIB),
             tpm: true,
+            random_device: true,
             disks: Vec::new(),
             network: Network::Offline,
             plug: None,
@@ -135,7 +137,9 @@ impl Machine {
             Accelerator::Emulation(_) => qemu.add("-cpu", "Westmere,+rdrand"),
         };
         qemu.add("-smp", self.cpus.to_string()).add("-m", format!("{}M", self.memory.0 / MIB));
-        qemu.add("-device", "virtio-rng-pci");
+        if self.random_device {
+            qemu.add("-device", "virtio-rng-pci");
+        }
         let console = format!("path={},logfile={},logappend=on", console::SOCKET, console::LOG);
         qemu.add("-chardev", format!("socket,id=console,server=on,wait=off,{console}"))
             .add("-serial", "chardev:console");

@@ -1,5 +1,6 @@
 //! From the kernel's hand-over to a running node: mounts the root, then starts every duty.
 
+mod entropy;
 pub mod mounts;
 mod root;
 mod root_choice;
@@ -30,7 +31,8 @@ pub async fn run() -> Result<Power> {
     duty::keep("devices", devices::run);
     duty::keep("heap", heap::trim);
 
-    let node = Arc::new(mount_root().await?);
+    let (_, node) = tokio::join!(biased; entropy::gather(), mount_root());
+    let node = Arc::new(node?);
     log::info!("{} {}, Secure Boot {}", node.image.name, node.image.version, secure_boot_state());
     devices::use_new_root();
     storage::load_drivers(&node);
@@ -59,9 +61,10 @@ pub async fn run() -> Result<Power> {
     keep("network", &node, network::run);
     keep("config", &node, config::run);
     keep("netboot", &node, netboot::run);
+    install::enrol_first(&node).await;
     keep("install", &node, install::run);
     let supervisor = Supervisor::new(node.clone());
-    if !node.is_installing() {
+    if !node.is_installing() && node.power.borrow().is_none() {
         keep("control", &supervisor, control::serve);
         keep("supervisor", &supervisor, Supervisor::run);
         keep("readiness", &supervisor, readiness::run);

@@ -68,11 +68,33 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     outcome
 }
 
-async fn enrol_or_install(node: &Arc<Node>) -> Result<()> {
-    if matches!(node.origin, Origin::Network(_)) && enrol::if_wanted(node).await? {
-        report(node, Stage::Enrolling, "the Secure Boot keys are enrolled; restarting").await;
+/// Whether it has, and the node is shutting down.
+async fn enrol_and_restart(node: Arc<Node>) -> Result<bool> {
+    let enrolled = matches!(node.origin, Origin::Network(_)) && enrol::if_wanted(&node).await?;
+    if enrolled {
+        report(&node, Stage::Enrolling, "the Secure Boot keys are enrolled; restarting").await;
         node.shut_down(Power::Reboot);
-    } else if node.is_installing() {
+    }
+    Ok(enrolled)
+}
+
+/// Comes before the roles, which must not start in a boot that is only there to turn Secure Boot on. A failure is left
+/// for [`run`] to meet again and report.
+pub async fn enrol_first(node: &Arc<Node>) {
+    if matches!(node.origin, Origin::Network(_)) && !node.is_installing() {
+        let mut power = node.power.subscribe();
+        tokio::select! {
+            _ = duty::contained(enrol_and_restart(node.clone())) => {}
+            _ = power.wait_for(Option::is_some) => {}
+        }
+    }
+}
+
+async fn enrol_or_install(node: &Arc<Node>) -> Result<()> {
+    if node.power.borrow().is_some() || enrol_and_restart(node.clone()).await? {
+        return Ok(());
+    }
+    if node.is_installing() {
         let menu = duty::blocking("reading the firmware's boot entries", FIRMWARE_LIMIT, Menu::read).await?;
         let disk = act(node, &menu).await?;
         let (name, booted) = (node.image.name.clone(), disk.clone());

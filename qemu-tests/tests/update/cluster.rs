@@ -84,7 +84,7 @@ fn long_a_cluster_is_restored_after_its_members_disks_are_destroyed() {
 
     std::fs::write(desk.home.path().join("lone.toml"), "hostname = 'test-3'").unwrap();
     desk.ok(&format!("vm start test-3 --switch test --node-config lone.toml {SMALL}"));
-    assert!(desk.ok("cluster restore saved --node test-3 --yes").contains("1 nodes were told"));
+    assert!(desk.ok("cluster restore saved --node test-3 --yes").contains("told 1 node where"));
     desk.ok(&format!("cluster delete {gone}"));
     desk.until("test-2", "back", |node| node["healthy"] == true && node["labels"]["from"] == "before");
     desk.ok("cluster role add test-2 consensus-member");

@@ -12,6 +12,7 @@ use ashlar_api::client;
 use ashlar_api::tonic::transport::Channel;
 use ashlar_api::v1::member_client::MemberClient;
 use ashlar_api::v1::{BackupHead, BackupOrder, Entry, NodeState, RejoinOrder, RestoreOrder, SnapshotPiece};
+use ashlar_formats::text::counted;
 use ashlar_formats::units::ByteSize;
 use ashlar_formats::update::PIECE_SIZE;
 use ashlar_image_builder::keys;
@@ -189,6 +190,6 @@ pub async fn rejoin(context: &Context, reach: &Reach) -> Result<()> {
     let cure = if missed > 0 { &cure } else { "" };
     terminal::done(
         context,
-        &format!("the cluster serves, and {} nodes were told where{cure}", told.len() - missed),
+        &format!("the cluster serves; told {} where{cure}", counted(told.len() - missed, "node")),
     )
 }

@@ -21,7 +21,7 @@ use ashlar_api::{Fingerprint, client};
 use ashlar_formats::cluster::{CURATOR_PORT, begins_id};
 use ashlar_formats::image::API_PORT;
 use ashlar_formats::signed::PublicKey;
-use ashlar_formats::text::printable;
+use ashlar_formats::text::{counted, printable};
 use futures_util::future::select_ok;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -271,7 +271,7 @@ pub async fn locate(context: &Context, reach: &Reach, addresses: &[String]) -> R
         promptly(member.locate(directory.clone())).await?;
     }
     Cluster::open(context, &Reach { via: addresses.first().cloned(), trust: reach.trust.clone() }).await?;
-    Ok(format!("told {} nodes where the others are", nodes.len()))
+    Ok(format!("told {} where the others are", counted(nodes.len(), "node")))
 }
 
 pub async fn is_member(context: &Context, node: &str) -> bool {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use ashlar_api::v1::{NodeEntry, NodeState, Report, Ticket};
 use ashlar_formats::kubernetes;
+use ashlar_formats::text::counted;
 use ashlar_formats::units::{ByteSize, GIB, Span};
 use ashlar_image_builder::manifest::Plan;
 use ipnet::Ipv4Net;
@@ -204,7 +205,7 @@ impl Down {
         switch.remove()?;
         terminal::done(
             context,
-            &format!("{} {} VMs", if self.keep { "stopped" } else { "deleted" }, vms.len()),
+            &format!("{} {}", if self.keep { "stopped" } else { "deleted" }, counted(vms.len(), "VM")),
         )
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use ashlar_api::v1::node_change::Change as Wish;
 use ashlar_api::v1::{NodeEntry, NodeRecord, NodeState};
-use ashlar_formats::text::printable;
+use ashlar_formats::text::{counted, printable};
 use ashlar_formats::units::{ByteSize, Span};
 use ashlar_formats::update::{Header, read_header, read_range};
 use ashlar_image_builder::progress::Silent;
@@ -169,6 +169,9 @@ impl Update {
                 done += 1;
             }
         }
-        terminal::done(context, &format!("{count} nodes run version {}", printable(&header.version)))
+        terminal::done(
+            context,
+            &format!("version {} runs on {}", printable(&header.version), counted(count, "node")),
+        )
     }
 }

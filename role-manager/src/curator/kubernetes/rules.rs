@@ -7,7 +7,7 @@ use ashlar_api::prost::Message;
 use ashlar_api::v1::{Bundle, NodeRecord, ObjectName};
 use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
 use ashlar_formats::kubernetes::{Settings, WORKER};
-use ashlar_formats::text::{NAME_RULE, is_name};
+use ashlar_formats::text::{NAME_RULE, counted, is_name};
 use ashlar_formats::units::as_u32;
 use sha2::{Digest, Sha256};
 
@@ -127,7 +127,7 @@ pub fn put_bundle(records: &Records, asked: &Bundle) -> Ruling<Change> {
     bundle.digest = Sha256::digest(bundle.encode_to_vec())[..16].into();
     let event = match asked.removed {
         true => format!("removed the bundle {name}"),
-        false => format!("stored the bundle {name}, of {} objects", documents.len()),
+        false => format!("stored the bundle {name}, of {}", counted(documents.len(), "object")),
     };
     Ok(if old.is_some_and(|old| **old == bundle) {
         Change::default()

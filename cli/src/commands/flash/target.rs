@@ -54,7 +54,7 @@ impl Target {
         // On a disk, EXCL fails if anything has it mounted, in any namespace, and keeps others from mounting it.
         match disk {
             Some(_) => options.custom_flags(OFlags::EXCL.bits().cast_signed()),
-            None => options.create(true).mode(if plan.has_node_config { 0o600 } else { 0o666 }),
+            None => options.create(true).mode(if plan.has_node_config() { 0o600 } else { 0o666 }),
         };
         let mut file = options.read(true).write(true).open(path).map_err(|error| match error.kind() {
             ErrorKind::ResourceBusy => {

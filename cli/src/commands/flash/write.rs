@@ -5,6 +5,7 @@
 
 use std::fs::{File, Metadata};
 use std::io::Cursor;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
@@ -16,16 +17,29 @@ use ashlar_formats::release::Release;
 use ashlar_formats::signed::{self, Envelope};
 use ashlar_formats::units::MIB;
 use ashlar_image_builder::progress::{Progress, Silent};
+use memmap2::{Mmap, MmapMut};
 use uuid::Uuid;
 
 use super::refusal::Shape;
-use super::transfer::{Piece, Transfer};
+use super::transfer::{Piece, compare, store};
 
 pub struct Plan {
     image: File,
+    contents: Mmap,
     table: Table,
-    pieces: Vec<Piece>,
-    pub has_node_config: bool,
+    /// The parts that are in use, in the image as on the device.
+    esp: Range<usize>,
+    root: Range<usize>,
+    /// Goes in place of the image's ESP.
+    esp_with_config: Option<MmapMut>,
+}
+
+/// The device then takes the image straight from the host's cache.
+#[allow(unsafe_code)]
+pub(super) fn map(image: &File) -> Result<Mmap> {
+    // SAFETY: a build never changes an output in place, but renames a new one over it; and the image is refused as
+    // a target.
+    Ok(unsafe { Mmap::map(image) }?)
 }
 
 impl Plan {
@@ -45,27 +59,31 @@ impl Plan {
         ensure!(release.root.is_plausible() && release.root.size() <= root.size, "its root does not fit");
 
         let used = fat::used(&image, esp.start..esp.end())?.next_multiple_of(4096).min(esp.size);
-        let mut esp_piece = Piece { place: esp.start..esp.start + used, bytes: None };
-        if let Some(config) = node_config.map(Envelope::to_bytes) {
-            let mut bytes = vec![
-                0;
-                usize::try_from(
-                    (used + config.len() as u64 + MIB / 4).next_multiple_of(4096).min(esp.size)
-                )?
-            ];
+        let with_config = |config: Vec<u8>| -> Result<MmapMut> {
+            let size = (used + config.len() as u64 + MIB / 4).next_multiple_of(4096).min(esp.size);
+            let mut bytes = MmapMut::map_anon(usize::try_from(size)?)?;
             image.read_exact_at(&mut bytes, esp.start)?;
-            fat::put(Cursor::new(&mut bytes), 0..esp.size, release.epoch, ESP_NODE_CONFIG, &config)?;
-            esp_piece = Piece::of(esp.start, bytes);
-        }
-        let pieces =
-            vec![esp_piece, Piece { place: root.start..root.start + release.root.size(), bytes: None }];
+            fat::put(Cursor::new(&mut bytes[..]), 0..esp.size, release.epoch, ESP_NODE_CONFIG, &config)?;
+            Ok(bytes)
+        };
+        let esp_with_config = node_config.map(Envelope::to_bytes).map(with_config).transpose()?;
+        let contents = map(&image)?;
+        let part = |start: u64, size: u64| -> Result<Range<usize>> {
+            ensure!(start.saturating_add(size) <= contents.len() as u64, "it is cut short");
+            Ok(usize::try_from(start)?..usize::try_from(start + size)?)
+        };
+        let (esp, root) = (part(esp.start, used)?, part(root.start, release.root.size())?);
 
         // The stub names the medium that was booted by GUID, so two sticks must not share one.
         table.disk_guid = Uuid::new_v4();
         for partition in &mut table.partitions {
             partition.guid = Uuid::new_v4();
         }
-        Ok(Self { image, table, pieces, has_node_config: node_config.is_some() })
+        Ok(Self { image, contents, table, esp, root, esp_with_config })
+    }
+
+    pub fn has_node_config(&self) -> bool {
+        self.esp_with_config.is_some()
     }
 
     /// The least that a device must be.
@@ -82,21 +100,28 @@ impl Plan {
     pub fn write(&self, device: &File, size: u64, progress: &dyn Progress) -> Result<u64> {
         // Each end is cleared for a MiB, because other systems leave their signatures there.
         let encoded = self.table.encode(size)?;
-        let zeros = |count: u64| usize::try_from(count).map(|count| vec![0; count]);
+        let zeros = MmapMut::map_anon(usize::try_from(ALIGNMENT)?)?;
         let tail_start = encoded.tail_start + encoded.tail.len() as u64 - ALIGNMENT;
-        let ends = [Piece::of(0, zeros(ALIGNMENT)?), Piece::of(tail_start, zeros(ALIGNMENT)?)];
-        let table = [Piece::of(encoded.tail_start, encoded.tail), Piece::of(0, encoded.head)];
-        let body = self.pieces.iter().map(|piece| piece.place.end - piece.place.start).sum::<u64>();
+        let ends = [0, tail_start].map(|start| Piece { start, bytes: &zeros });
+        let table = [
+            Piece { start: encoded.tail_start, bytes: &encoded.tail },
+            Piece { start: 0, bytes: &encoded.head },
+        ];
+        let esp = self.esp_with_config.as_deref().unwrap_or(&self.contents[self.esp.clone()]);
+        let pieces = [
+            Piece { start: self.esp.start as u64, bytes: esp },
+            Piece { start: self.root.start as u64, bytes: &self.contents[self.root.clone()] },
+        ];
+        let body = (esp.len() + self.root.len()) as u64;
         let total = 2 * ALIGNMENT + body;
 
-        let transfer = Transfer { image: &self.image, device };
         progress.step("Writing", Some(total));
-        transfer.store(&ends, progress)?;
-        transfer.store(&self.pieces, progress)?;
+        store(device, &ends, progress)?;
+        store(device, &pieces, progress)?;
         progress.step("Reading back", Some(body));
-        transfer.compare(&self.pieces, progress)?;
-        transfer.store(&table, &Silent)?;
-        transfer.compare(&table, &Silent)?;
+        compare(device, &pieces, progress)?;
+        store(device, &table, &Silent)?;
+        compare(device, &table, &Silent)?;
         Ok(total)
     }
 }

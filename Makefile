@@ -40,7 +40,7 @@ dist:
 .PHONY: bench
 bench:
 	scripts/setup bench
-	cargo build --locked --release --workspace --bin ashlar --example netboot_clients
+	cargo build --locked --release --workspace --bin ashlar --bin ashlar-role-manager --example netboot_clients
 	cargo bench --locked --workspace --bench figures --bench peers --bench cluster --bench first_pod --bench update_memory
 	ASHLAR=$(TARGET)/release/ashlar scripts/bench-flash
 	$(TARGET)/release/examples/netboot_clients $(TARGET)/release/ashlar examples/web

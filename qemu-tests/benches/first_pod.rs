@@ -67,6 +67,9 @@ fn first_pod(site: &Site) {
         site.apply("first", POD, "");
         site.until("nodes", "ready", |nodes| is_ready(&nodes["items"][0]));
         row("the Node is Ready");
+        // No pod is admitted before this is there.
+        site.until("serviceaccount/default --namespace=default", "there", Value::is_object);
+        row("the controller manager has started");
         site.until("pod/first --namespace=default", "ready", is_ready);
         row("a pod runs");
     });
@@ -103,7 +106,9 @@ fn update(desk: &Desk) {
 }
 
 fn main() {
-    let site = Site::of(Desk::new(image("a small file")));
+    let mut site = Site::of(Desk::new(image("a small file")));
+    // A slow host is to be measured, where a test would give up.
+    site.patience *= 4;
     first_pod(&site);
     update(&site.desk);
     idle_worker(&site);

@@ -29,7 +29,7 @@ pub use guest::Guest;
 pub use image::Image;
 pub use vm::{Bus, Drive, Vm};
 
-/// The longest that anything is waited for. It allows for emulation on a busy host.
+/// The longest that a test waits for anything. It allows for emulation on a busy host.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The folder of the profile that the tests were built in.
@@ -85,13 +85,17 @@ pub fn succeed(command: &mut Command) -> String {
 }
 
 /// Asks until there is an answer.
-pub fn eventually<T>(what: &str, mut answer: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub fn eventually<T>(what: &str, answer: impl FnMut() -> Option<T>) -> T {
+    within(PATIENCE, what, answer)
+}
+
+pub fn within<T>(patience: Duration, what: &str, mut answer: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience;
     loop {
         if let Some(answer) = answer() {
             return answer;
         }
-        assert!(Instant::now() < deadline, "waited {PATIENCE:?} for {what}");
+        assert!(Instant::now() < deadline, "waited {patience:?} for {what}");
         std::thread::sleep(Duration::from_millis(250));
     }
 }

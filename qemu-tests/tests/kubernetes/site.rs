@@ -6,11 +6,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use ashlar_qemu_tests::{Desk, Image, eventually, succeed};
+use ashlar_qemu_tests::{Desk, Image, PATIENCE, eventually, succeed, within};
 use serde_json::{Value, json};
 
 pub struct Site {
     pub desk: Desk,
+    /// For an object to reach a state.
+    pub patience: Duration,
     started: Instant,
 }
 
@@ -64,7 +66,7 @@ pub fn image(label: &str, more: &str) -> Image {
 
 impl Site {
     pub fn of(desk: Desk) -> Self {
-        Self { desk, started: Instant::now() }
+        Self { desk, patience: PATIENCE, started: Instant::now() }
     }
 
     pub fn up(nodes: u8) -> Self {
@@ -106,7 +108,7 @@ impl Site {
     }
 
     pub fn until(&self, what: &str, state: &str, holds: impl Fn(&Value) -> bool) -> Value {
-        eventually(&format!("{what} to be {state}"), || {
+        within(self.patience, &format!("{what} to be {state}"), || {
             Some(self.get(what)).filter(&holds).or_else(|| {
                 std::thread::sleep(Duration::from_secs(2));
                 None

@@ -14,7 +14,7 @@ use ashlar_formats::storage::luks::KeyDigest;
 use serde::{Deserialize, Serialize};
 
 use super::secret::VolumeKey;
-use super::tpm::{Binding, OtherTpm, Pcrs, PolicyKey, Sealed, Tpm};
+use super::tpm::{Binding, OtherTpm, Pcrs, PolicyKey, Restless, Sealed, Tpm};
 use crate::node::STUB_FILES;
 use crate::{devices, duty};
 
@@ -207,7 +207,7 @@ impl Measured {
     fn explain(&self, seal: &Seal, error: &anyhow::Error) -> String {
         let (Binding::Firmware { pcr12, .. } | Binding::Until { pcr12, .. }) = seal.sealed.binding;
         match seal.sealed.binding {
-            _ if error.is::<OtherTpm>() => OtherTpm.to_string(),
+            _ if error.is::<OtherTpm>() || error.is::<Restless>() => error.to_string(),
             Binding::Firmware { pcr7, .. } if pcr7 != self.pcrs.secure_boot => {
                 match (seal.secure_boot, self.secure_boot) {
                     (true, false) => "Secure Boot has been turned off (PCR 7)",

@@ -21,7 +21,10 @@ pub use self::policy::{Binding, Pcr, PolicyKey};
 use self::policy::{CLOCK_IS_BELOW, EXTRAS_PCR, SECURE_BOOT_PCR, name_of};
 use self::session::{Kind, Object, Secret, Session, StorageKey};
 pub use self::wire::Tpm;
-use self::wire::{ALG_NULL, Code, OWNER, SHA256, Take, empty_password, put};
+use self::wire::{ALG_NULL, Code, OWNER, PCR_CHANGED, Refused, SHA256, Take, empty_password, put};
+
+/// A module voids one session at most, and a large server loads fewer than this.
+const MOST_SESSIONS: usize = 250;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pcrs {
@@ -45,6 +48,10 @@ pub struct Sealed {
 #[derive(Debug, thiserror::Error)]
 #[error("the TPM has been cleared, or is not the one that sealed the key")]
 pub struct OtherTpm;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the TPM's PCRs changed during each of {MOST_SESSIONS} tries, which a reboot may cure")]
+pub struct Restless;
 
 impl<T: Read + Write> Tpm<T> {
     pub fn read_pcrs(&mut self) -> Result<Pcrs> {
@@ -116,7 +123,6 @@ impl<T: Read + Write> Tpm<T> {
             let loaded = tpm.call(Code::Load, &[parent.object.handle], Some(empty_password()), &blob)?;
             let object = Object { handle: loaded.handle, name: name_of(&sealed.public) };
 
-            let session = Session::start(tpm, &parent, Kind::Policy)?;
             let authorize =
                 put().sized(&signed.policy).sized(&[]).sized(&name_of(&key.public())).raw(&ticket);
             let mut steps = vec![
@@ -130,12 +136,27 @@ impl<T: Read + Write> Tpm<T> {
                     put().sized(&deadline.to_be_bytes()).raw(&CLOCK_IS_BELOW),
                 ));
             }
-            for (code, parameters) in steps {
-                tpm.call(code, &[session.handle], None, &parameters)?;
-            }
-            let reply = session.call(tpm, Code::Unseal, &object, Secret::InReply, put())?;
+            let reply = tpm.while_pcrs_hold(|tpm| {
+                let session = Session::start(tpm, &parent, Kind::Policy)?;
+                for (code, parameters) in &steps {
+                    tpm.call(*code, &[session.handle], None, parameters)?;
+                }
+                session.call(tpm, Code::Unseal, &object, Secret::InReply, put())
+            })?;
             Ok(Zeroizing::new(Take(&reply).sized()?.to_vec()))
         })
+    }
+
+    /// Runs a policy session until one ends with no PCR extended meanwhile. A change to any PCR voids a session, even
+    /// to one that its policy does not name, and under Secure Boot the kernel extends PCR 10 for each module it loads.
+    fn while_pcrs_hold<R>(&mut self, mut session: impl FnMut(&mut Self) -> Result<R>) -> Result<R> {
+        for _ in 0..MOST_SESSIONS {
+            match self.scoped(&mut session) {
+                Err(error) if matches!(error.downcast_ref(), Some(Refused { code: PCR_CHANGED, .. })) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(Restless.into())
     }
 
     /// The TPM's ticket for the signature. A key in the null hierarchy would get none.

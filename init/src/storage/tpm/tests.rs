@@ -10,7 +10,6 @@ use ashlar_formats::pcr::policy_digest;
 use proptest::prelude::*;
 use tempfile::TempDir;
 
-use super::wire::Refused;
 use super::*;
 
 const SECRET: [u8; 64] = *b"a volume key is sixty-four bytes long, and so is this very line.";
@@ -251,6 +250,54 @@ fn the_bus_shows_no_secret_and_a_changed_reply_is_noticed() {
 
     let mut tpm = Tpm::new(Bus { socket: bench.connect(), seen: &mut seen, tamper: true });
     assert!(tpm.unseal(&sealed, &key, &signed).unwrap_err().to_string().contains("changed on its way"));
+}
+
+/// Extends a PCR just ahead of a command, as the kernel does when it loads a module.
+struct Shared {
+    socket: UnixStream,
+    pcr: u8,
+    ahead_of: Code,
+    times: usize,
+}
+
+impl Read for Shared {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.socket.read(buffer)
+    }
+}
+
+impl Write for Shared {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.times > 0 && bytes[6..10] == (self.ahead_of as u32).to_be_bytes() {
+            self.times -= 1;
+            Tpm::new(&self.socket).extend(self.pcr, b"module").unwrap();
+        }
+        self.socket.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_seal_opens_while_the_kernel_measures_modules() {
+    let bench = Bench::new();
+    let key = bench.new_key();
+    let (sealed, signed) = (bench.seal(&key, None), bench.sign());
+    let unseal = |pcr, ahead_of, times| {
+        Tpm::new(Shared { socket: bench.connect(), pcr, ahead_of, times }).unseal(&sealed, &key, &signed)
+    };
+    // More sessions than the TPM has room for at once.
+    for ahead_of in [Code::PolicyPcr, Code::PolicyAuthorize, Code::Unseal] {
+        assert_eq!(*unseal(10, ahead_of, 8).unwrap(), SECRET, "{ahead_of:?}");
+    }
+    assert!(unseal(10, Code::Unseal, usize::MAX).unwrap_err().is::<Restless>());
+    assert_eq!(bench.attempt("tpm2_getcap handles-loaded-session").unwrap(), b"");
+
+    // The next session sees a change that counts.
+    let refused = unseal(7, Code::Unseal, 1).unwrap_err().downcast::<Refused>().unwrap();
+    assert!(refused.command == Code::Unseal && refused.code != PCR_CHANGED, "{refused}");
 }
 
 #[test]

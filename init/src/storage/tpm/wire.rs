@@ -9,6 +9,8 @@ pub const SHA256: u16 = 0x000b;
 pub const ALG_NULL: u16 = 0x0010;
 pub const OWNER: u32 = 0x4000_0001;
 pub const NULL: u32 = 0x4000_0007;
+/// TPM_RC_PCR_CHANGED.
+pub const PCR_CHANGED: u32 = 0x128;
 
 const NO_SESSIONS: u16 = 0x8001;
 const SESSIONS: u16 = 0x8002;

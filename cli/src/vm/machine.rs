@@ -22,6 +22,11 @@ pub(super) const MONITOR_SOCKET: &str = "monitor.sock";
 pub(super) const TPM_SOCKET: &str = "tpm.sock";
 pub(super) const JOB_SOCKET: &str = "job.sock";
 
+/// Newer CPUs boot more slowly, as their vector instructions are costly to emulate. The model number is that of
+/// an Atom which Linux knows not to speculate. Otherwise it would switch page tables at each system call against
+/// Meltdown, and each switch empties QEMU's TLB.
+const EMULATED_CPU: &str = "Westmere,+rdrand,model=54";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Boot {
     /// OVMF, with the folder's variables.
@@ -133,8 +138,7 @@ impl Machine {
         }
         match accelerator {
             Accelerator::Kvm => qemu.add("-cpu", "host"),
-            // Newer models boot more slowly, as their vector instructions are costly to emulate.
-            Accelerator::Emulation(_) => qemu.add("-cpu", "Westmere,+rdrand"),
+            Accelerator::Emulation(_) => qemu.add("-cpu", EMULATED_CPU),
         };
         qemu.add("-smp", self.cpus.to_string()).add("-m", format!("{}M", self.memory.0 / MIB));
         if self.random_device {

@@ -29,7 +29,7 @@ fn leader(desk: &Desk) -> &'static str {
 }
 
 #[test]
-fn a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
+fn long_a_cluster_forms_grows_and_outlives_faults_a_blackout_and_its_founder() {
     let desk = Desk::new(Image::with("cluster", MANIFEST));
     desk.ok(&format!("cluster up --nodes 1 {SMALL}"));
     desk.ok("cluster config set heartbeat_interval=2s unhealthy_after=20s");

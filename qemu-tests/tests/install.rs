@@ -1,4 +1,4 @@
-//! The installer, from a stick and from a CD. Eleven boots in all.
+//! The installer, from a stick and from a CD.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -83,7 +83,7 @@ fn a_stick_installs_on_the_blank_disk_and_boots_it_ever_after() {
 }
 
 #[test]
-fn a_cd_installs_on_a_disk_with_4096_byte_sectors() {
+fn long_a_cd_installs_on_a_disk_with_4096_byte_sectors() {
     let image = Image::generic();
     image.build("iso");
     let mut vm = Vm::diskless(&image);

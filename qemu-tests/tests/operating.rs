@@ -216,7 +216,7 @@ fn the_display_has(vm: &Vm, guest: &Guest, colour: [u8; 3]) {
 }
 
 #[test]
-fn a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar() {
+fn long_a_locked_node_keeps_its_applied_address_and_is_unlocked_and_reset_from_afar() {
     let mut vm = Vm::new(&image());
     vm.add(&["-device", "VGA"]);
     put_on_esp(&vm, &signed_by(&vm.image, &vm, "hostname = 'given'\nroles = ['probe']"));

@@ -91,9 +91,14 @@ pub fn assemble(
     );
     synced.with_context(cannot_write)?;
     let boot = boot?;
-    drafts.create(format!("{}.efi", info.name))?.write_all(boot.uki()).with_context(cannot_write)?;
     let table = disk::system_table(&boot, contents.sector_size)?;
-    disk::write(&system, &table, table.image_size(), &boot).with_context(cannot_write)?;
+    let mut uki = drafts.create(format!("{}.efi", info.name))?;
+    let (copied, laid_out) = rayon::join(
+        || uki.write_all(boot.uki()).and_then(|()| uki.sync_data()),
+        || disk::write(&system, &table, table.image_size(), &boot),
+    );
+    copied.with_context(cannot_write)?;
+    laid_out.with_context(cannot_write)?;
 
     if let Some(name) = wanted(Format::Update) {
         progress.step("Writing the update", None);

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use ashlar_formats::modules::{ALIAS_FILE, BUILTIN_FILE, DEP_FILE, MODULES_DIR, SOFTDEP_FILE, name_of};
@@ -47,6 +48,8 @@ pub struct Catalog<'a> {
     /// modules.builtin, where the kernel came with one.
     builtin: Option<String>,
     opened: BTreeMap<String, Module>,
+    /// Each search reads thousands of paths, and a build asks for the same things several times.
+    searches: Mutex<BTreeMap<String, Option<Names>>>,
 }
 
 struct Module {
@@ -84,7 +87,7 @@ impl<'a> Catalog<'a> {
         // In this order, what is in updates/ replaces what is in kernel/.
         let modules = files.into_iter().filter(|path| ENDINGS.iter().any(|ending| path.ends_with(ending)));
         let paths = modules.map(|path| (name_of(&path), path)).collect();
-        Ok(Self { store, cache, folder, paths, builtin, opened: BTreeMap::new() })
+        Ok(Self { store, cache, folder, paths, builtin, opened: BTreeMap::new(), searches: Mutex::default() })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -99,6 +102,11 @@ impl<'a> Catalog<'a> {
     /// The modules for a name, a folder or a pattern: none for one that is built in. `None` if the kernel
     /// has no such thing.
     pub fn select(&self, wanted: &str) -> Option<Names> {
+        let mut searches = self.searches.lock().unwrap_or_else(PoisonError::into_inner);
+        searches.entry(wanted.into()).or_insert_with(|| self.search(wanted)).clone()
+    }
+
+    fn search(&self, wanted: &str) -> Option<Names> {
         let builtin = self.builtin.iter().flat_map(|text| text.lines());
         if !wanted.contains(['/', '*', '?', '{', '[']) {
             let name = name_of(&wanted.to_ascii_lowercase());

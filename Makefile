@@ -25,6 +25,7 @@ test-node: test-build
 
 .PHONY: test-long
 test-long: test-build
+	scripts/test-tools long
 	cargo nextest run --locked --workspace --profile long
 	scripts/fuzz
 
@@ -38,7 +39,7 @@ lint:
 	scripts/setup test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run scripts/* qemu-tests/benches/peers/by-hand qemu-tests/benches/peers/in-debian
+	shellcheck .ci/run scripts/* cli/tests/kubernetes/*.sh qemu-tests/benches/peers/by-hand qemu-tests/benches/peers/in-debian
 
 .PHONY: dist
 dist:

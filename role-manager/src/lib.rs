@@ -44,6 +44,7 @@ use ashlar_formats::revocation::Revocations;
 use ed25519_dalek::SigningKey;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::{self, PemObject};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, watch};
 
 use crate::init::Init;
@@ -144,4 +145,11 @@ impl RoleManager {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
     }
+}
+
+/// The service `kube-shutdown`. Init also stops it when its spec changes, which is no reason to stop pods.
+pub async fn pass_shutdown_to_kubelet() -> Result<()> {
+    signal(SignalKind::terminate())?.recv().await;
+    let status = Init::at(SOCKET_PATH.into()).status().await?;
+    if status.shutting_down { ashlar_kubernetes::announce_shutdown() } else { Ok(()) }
 }

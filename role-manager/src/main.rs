@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use ashlar_cluster::agent::control_plane;
 use ashlar_cluster::{curator, recovery};
 use ashlar_formats::image::{API_PORT, INFO_PATH};
+use ashlar_kubernetes::gvisor;
 use ashlar_role_manager::RoleManager;
 use rustix::mm::{MlockAllFlags, mlockall};
 use tokio::signal::unix::{SignalKind, signal};
@@ -34,11 +35,18 @@ impl log::Log for Stderr {
     fn flush(&self) {}
 }
 
+fn main() -> Result<()> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    if env::args().next().is_some_and(|program| program.ends_with(gvisor::NAME)) {
+        process::exit(gvisor::run(&arguments)?);
+    }
+    run(&arguments)
+}
+
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+async fn run(arguments: &[String]) -> Result<()> {
     log::set_logger(&Stderr)?;
     log::set_max_level(log::LevelFilter::Info);
-    let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.split_first() {
         None => manage_roles().await,
         Some((subcommand, [])) if subcommand == "curator" => {
@@ -46,6 +54,9 @@ async fn main() -> Result<()> {
             std::future::pending().await
         }
         Some((subcommand, rest)) if subcommand == "etcd" => match control_plane::launch_etcd(rest)? {},
+        Some((subcommand, [service])) if subcommand == "kubernetes" && service == "shutdown" => {
+            ashlar_role_manager::pass_shutdown_to_kubelet().await
+        }
         Some((subcommand, rest)) if subcommand == "kubernetes" => ashlar_kubernetes::run(rest).await,
         Some((subcommand, [recipient])) if subcommand == "encrypt" => recovery::encrypt(recipient),
         Some(_) => bail!("only init starts this program"),

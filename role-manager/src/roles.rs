@@ -58,7 +58,8 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         if let (Some(wanted), Some(agent), Some(saved), Some(key)) = (&mut wanted, &agent, &saved, &secret)
             && node.has_layer(LAYER)
         {
-            let waiting = kubernetes.define(&node.host, (agent, saved, key), &mut defined).await?;
+            let status = node.init.status().await?;
+            let waiting = kubernetes.define((&node.host, &status), (agent, saved, key), &mut defined).await?;
             wanted.retain(|role| !waiting.contains(&&**role));
         }
         if let Some(wanted) = wanted {
@@ -86,11 +87,17 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         tokio::select! {
             next = configs.expect() => config = next?,
             changed = memberships.changed() => changed?,
-            _ = checks.tick() => if let Some((_, (roles, services))) = &planned && has_drifted(&node.init.status().await?, roles, services) {
-                log::warn!("init does not run what the roles ask for; declaring them again");
-            } else {
+            _ = checks.tick() => {
+                let status = node.init.status().await?;
+                if planned.as_ref().is_some_and(|(_, (roles, services))| has_drifted(&status, roles, services)) {
+                    log::warn!("init does not run what the roles ask for; declaring them again");
+                    continue;
+                }
                 kubernetes.tidy(&config).await;
-            },
+                if let (Some(agent), Some(verdict)) = (&agent, kubernetes.verdict(&status)) {
+                    agent.report.send_if_modified(|report| report.verdict.replace(verdict) != report.verdict);
+                }
+            }
         }
     }
 }

@@ -55,24 +55,30 @@ pub struct Supervisor {
     /// Services that are kept from starting.
     pub held: Vec<String>,
     running: BTreeMap<String, (ServiceSpec, Child)>,
+    /// How often each has exited since its spec last changed.
+    failures: BTreeMap<String, u32>,
 }
 
 impl Supervisor {
     fn reconcile(&mut self, root: &Path, init: &Init) {
         self.running.retain(|name, (spec, child)| {
-            let keep = self.wanted.get(name) == Some(spec) && matches!(child.try_wait(), Ok(None));
+            let is_wanted = self.wanted.get(name) == Some(spec);
+            let keep = is_wanted && matches!(child.try_wait(), Ok(None));
+            let failures = self.failures.entry(name.clone()).or_default();
+            *failures = if is_wanted { *failures + u32::from(!keep) } else { 0 };
             keep || child.kill().and_then(|()| child.wait()).is_err()
         });
         for (name, spec) in self.wanted.iter().filter(|(name, _)| !self.held.contains(name)) {
             self.running.entry(name.clone()).or_insert_with(|| (spec.clone(), spawn(root, name, spec)));
         }
-        let status = |child: &Child| ServiceStatus {
+        let status = |name: &String, child: &Child| ServiceStatus {
+            failures: self.failures.get(name).copied().unwrap_or(0),
             state: ServiceState::Healthy,
             pid: Some(child.id()),
             ..Default::default()
         };
         let services: BTreeMap<_, _> =
-            self.running.iter().map(|(name, (_, child))| (name.clone(), status(child))).collect();
+            self.running.iter().map(|(name, (_, child))| (name.clone(), status(name, child))).collect();
         init.status.send_if_modified(|status| {
             let changed = status.services != services || status.roles != self.roles;
             (status.services, status.roles, status.ready) = (services, self.roles.clone(), true);
@@ -88,9 +94,16 @@ fn spawn(root: &Path, name: &str, spec: &ServiceSpec) -> Child {
     assert!(role_manager.exists(), "run `cargo build --workspace` first");
     let on_host = |word: &String| match &**word {
         ROLE_MANAGER_PATH => role_manager.clone(),
-        "/usr/bin/etcd" => "etcd".into(),
-        word => PathBuf::from(word),
+        word => PathBuf::from(word.strip_prefix("/usr/bin/").unwrap_or(word)),
     };
+    let mut words = spec.command.clone();
+    // These would change the network. A test that has one of its own starts them itself.
+    if ["kube-proxy", "kube-network", "kube-balancer", "kube-api-address"].contains(&name) {
+        words = vec!["sleep".into(), "3600".into()];
+    }
+    // A small disk, as far as etcd can tell.
+    let quota = spec.env.get("ASHLAR_QUOTA").filter(|quota| *quota != "0");
+    words.extend(quota.map(|quota| format!("--quota-backend-bytes={quota}")));
     let script = r#"mount --bind "$0/hosts" /etc/hosts && mount --bind "$0/nsswitch.conf" /etc/nsswitch.conf &&
         exec setpriv --pdeathsig KILL "$@""#;
     let log = fs::File::options().append(true).create(true).open(root.join("log")).unwrap();
@@ -98,7 +111,7 @@ fn spawn(root: &Path, name: &str, spec: &ServiceSpec) -> Child {
     command
         .args(["--map-root-user", "--mount", "sh", "-c", script])
         .arg(root)
-        .args(spec.command.iter().map(on_host));
+        .args(words.iter().map(on_host));
     command
         .envs(&spec.env)
         .current_dir(folder)
@@ -242,6 +255,14 @@ impl Desk {
         let keys = keys::Keys::load(&desk.project(), &Default::default());
         desk.image.trust.recovery = keys.unwrap().trust().recovery;
         desk.image.trust.owner = vec![(&keys::owner_key(&desk.project()).unwrap()).into()];
+        desk
+    }
+
+    /// Its first node is a controller. No node can be a worker.
+    pub fn with_kubernetes() -> Self {
+        let mut desk = Self::new();
+        desk.image.layers.push("kubernetes".into());
+        desk.image.roles.insert("kubernetes-controller".into(), Default::default());
         desk
     }
 

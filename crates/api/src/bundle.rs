@@ -57,7 +57,7 @@ fn fault(object: &Value) -> Option<&'static str> {
             || object
                 .pointer(at)
                 .and_then(Value::as_object)
-                .is_some_and(|map| map.values().all(Value::is_string))
+                .is_some_and(|map| map.values().all(|it| it.is_string() || it.is_null()))
     };
     let rules = [
         (object.is_object(), "this is not a Kubernetes object; give apiVersion, kind and metadata"),

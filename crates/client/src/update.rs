@@ -104,6 +104,7 @@ impl Offer {
             status: &status,
             owners: own_key.as_slice(),
             offers: header.offers.as_ref(),
+            etcd: impact::Etcd::Unasked,
             accept_unhealthy: &accept_unhealthy,
         }))
     }

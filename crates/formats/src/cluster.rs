@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,9 @@ pub const KUBERNETES_CONTROLLER: &str = "kubernetes-controller";
 pub const CURATOR_PORT: u16 = 7444;
 pub const ETCD_PEER_PORT: u16 = 2380;
 pub const MAX_LABELS: usize = 64;
+
+/// Etcd's makers advise against more.
+pub const QUOTAS: RangeInclusive<u64> = MIB..=8 * GIB;
 
 const ID_PREFIX: &str = "node-";
 
@@ -58,8 +62,9 @@ pub struct ClusterConfig {
 pub struct Bootstrap {
     /// How long etcd's members wait for an unreachable leader.
     pub election_timeout: Span,
-    /// The most that etcd's file may hold.
-    pub quota: ByteSize,
+    /// The most live data that Kubernetes may keep in etcd. Without it: a quarter of the disk, up to 8 GiB.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<ByteSize>,
     /// Kubernetes's first settings, as for `ashlar cluster config set` but without "kubernetes." before each key.
     pub kubernetes: BTreeMap<String, String>,
 }
@@ -68,7 +73,7 @@ impl Bootstrap {
     pub fn kubernetes_settings(&self) -> Result<kubernetes::Settings, String> {
         let values =
             self.kubernetes.iter().map(|(key, value)| ([kubernetes::PREFIX, key].concat(), value.clone()));
-        match kubernetes::Settings::default().changed(&values.collect())? {
+        match kubernetes::Settings::founding().changed(&values.collect())? {
             settings if settings.credentials.is_empty() => Ok(settings),
             _ => {
                 Err("a node config is not kept secret; give passwords to `ashlar cluster config set`".into())
@@ -79,7 +84,7 @@ impl Bootstrap {
 
 impl Default for Bootstrap {
     fn default() -> Self {
-        Self { election_timeout: Span::seconds(2), quota: ByteSize(2 * GIB), kubernetes: BTreeMap::new() }
+        Self { election_timeout: Span::seconds(2), quota: None, kubernetes: BTreeMap::new() }
     }
 }
 
@@ -126,7 +131,8 @@ impl ClusterConfig {
             problem,
         )?;
         let is_of_kubernetes = |role: &String| [KUBERNETES_CONTROLLER, kubernetes::WORKER].contains(&&**role);
-        let problem = "Kubernetes runs only in a cluster; add [cluster.bootstrap] to create one";
+        let problem = "Kubernetes runs only in a cluster; to create one, add [cluster.bootstrap] to a node config, \
+                       or the role kubernetes-controller to a manifest's [node]";
         require(enters || !roles.iter().any(is_of_kubernetes), "roles", problem)?;
         if let Some(bootstrap @ Bootstrap { election_timeout, quota, .. }) = &self.bootstrap {
             bootstrap
@@ -135,7 +141,7 @@ impl ClusterConfig {
             let in_range = (500..=30_000).contains(&election_timeout.0.as_millis());
             require(in_range, "cluster.bootstrap.election_timeout", "give from \"500ms\" to \"30s\"")?;
             require(
-                (MIB..=8 * GIB).contains(&quota.0),
+                quota.is_none_or(|quota| QUOTAS.contains(&quota.0)),
                 "cluster.bootstrap.quota",
                 "give from \"1MiB\" to \"8GiB\"",
             )?;
@@ -202,6 +208,8 @@ pub struct Settings {
     /// How often each member takes a snapshot, and how many it keeps.
     pub snapshot_interval: Span,
     pub snapshots_kept: u8,
+    /// In place of [`Bootstrap::quota`].
+    pub etcd_quota: Option<ByteSize>,
     pub log_level: LogLevel,
 }
 
@@ -230,6 +238,7 @@ impl Default for Settings {
             compaction_interval: Span::seconds(300),
             snapshot_interval: Span::seconds(6 * 3600),
             snapshots_kept: 4,
+            etcd_quota: None,
             log_level: LogLevel::Info,
         }
     }
@@ -256,6 +265,10 @@ impl Settings {
             .into_iter()
             .chain([
                 ("log_level".into(), level.into()),
+                (
+                    "etcd_quota".into(),
+                    self.etcd_quota.map_or("auto".into(), |it| format!("{}MiB", it.0 / MIB)),
+                ),
                 ("snapshots_kept".into(), self.snapshots_kept.to_string()),
             ])
             .collect()
@@ -265,6 +278,15 @@ impl Settings {
         if key == "log_level" {
             let found = LOG_LEVELS.iter().find(|(name, _)| name.eq_ignore_ascii_case(value.trim()));
             self.log_level = found.ok_or("log_level: give error, warning, info or debug")?.1;
+            return Ok(());
+        }
+        if key == "etcd_quota" {
+            let size = value.parse().ok().filter(|size: &ByteSize| QUOTAS.contains(&size.0));
+            self.etcd_quota = match size {
+                Some(size) => Some(ByteSize(size.0.next_multiple_of(MIB))),
+                None if ["", "auto"].contains(&&*value.trim().to_ascii_lowercase()) => None,
+                None => return Err("etcd_quota: give from 1MiB to 8GiB, or auto".into()),
+            };
             return Ok(());
         }
         if key == "snapshots_kept" {

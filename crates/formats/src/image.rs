@@ -41,6 +41,9 @@ pub struct ImageInfo {
     /// The version of Kubernetes, if there is one and it is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kubernetes: Option<String>,
+    /// The same of etcd.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub etcd: Option<String>,
     pub trust: Trust,
     /// Bytes for each root slot. Without it: the larger of 2 GiB and twice the root.
     pub slot_size: Option<u64>,

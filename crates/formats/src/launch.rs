@@ -28,6 +28,7 @@ pub struct Plan {
     pub env: BTreeMap<String, String>,
     /// The folder of the cgroup to join.
     pub cgroup: Option<PathBuf>,
+    pub oom_score_adjust: i16,
     /// Folders to bind, each with the mount point that it covers for this process alone.
     pub private_mounts: Vec<(PathBuf, PathBuf)>,
     /// Instead of running a command, builds a sandbox and holds it open.

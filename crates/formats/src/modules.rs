@@ -56,7 +56,7 @@ pub fn name_of(path: &str) -> String {
 }
 
 /// Makes '-' and '_' the same, except in a pattern's ranges.
-fn normalise(text: &str) -> String {
+pub fn normalise(text: &str) -> String {
     if !text.contains('[') {
         return text.replace('-', "_");
     }

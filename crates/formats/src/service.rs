@@ -30,6 +30,8 @@ pub const CORE_DUMPS: &str = "/var/lib/ashlar/core-dumps";
 pub const USERS: Range<u32> = 61_000..65_000;
 /// The longest that a service may take to stop before it is killed, which is also the default.
 pub const MAX_STOP_TIMEOUT: Span = Span::seconds(60);
+/// The `oom_score_adjust` of what a node cannot do without. Kubernetes gives its most protected pods -997.
+pub const LAST_TO_BE_KILLED: i16 = -999;
 /// Log sources that are not the user's services.
 pub const RESERVED_NAMES: [&str; 3] = ["init", "kernel", "role-manager"];
 
@@ -79,6 +81,9 @@ pub struct ServiceSpec {
     /// The most processor time that it may use, in cores: 0.5 is half of one.
     #[serde(default)]
     pub cpu: Option<f64>,
+    /// From -999 to 1000. When memory runs out, the kernel ends a service with a higher number sooner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oom_score_adjust: Option<i16>,
     /// Runs as root with every capability, instead of as a user of its own.
     #[serde(default)]
     pub privileged: bool,
@@ -369,6 +374,9 @@ impl ServiceSpec {
             require(self.restart == Restart::Always, "health", problem)?;
         }
         require(self.memory.is_none_or(|limit| limit.0 >= MIB), "memory", "give at least \"1MiB\"")?;
+        let is_in_range =
+            self.oom_score_adjust.is_none_or(|score| (LAST_TO_BE_KILLED..=1000).contains(&score));
+        require(is_in_range, "oom_score_adjust", "give a number from -999 to 1000")?;
         let cpu_is_good = self.cpu.is_none_or(|cores| (0.01..=4096.0).contains(&cores));
         require(cpu_is_good, "cpu", "give a number of cores from 0.01 to 4096")?;
         let stops_in_time = self.stop_timeout.is_none_or(|span| span <= MAX_STOP_TIMEOUT);

@@ -1,60 +1,132 @@
-//! Passes connections from a loopback port to a controller that answers, taking them in turn.
+//! Passes connections from a loopback port to the controllers that are ready, taking them in turn.
+//!
+//! An API server whose etcd has stalled still takes connections, so each is asked for `/readyz`. Connections leave
+//! one that fails, but only for one that passes: while all fail, they serve what they can.
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use ashlar_daemon::task;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
-use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::client::Client;
+use crate::programs::AUTHORITY_FILE;
 
 pub const PORT: u16 = 6444;
-/// A JSON list of addresses with ports, read anew for each connection.
+/// A JSON list of addresses with ports.
 pub const SERVERS_FILE: &str = "servers.json";
 const CONNECT_LIMIT: Duration = Duration::from_secs(3);
-/// A server that failed is tried last for this long. One that falls silent is given up after as long.
-const DOUBT: Duration = Duration::from_secs(20);
+const PROBE_EVERY: Duration = Duration::from_secs(4);
+const PROBE_LIMIT: Duration = Duration::from_secs(8);
+/// So many failures in a row close a server's connections. One only puts it last for new ones.
+const FAILURES_TO_LEAVE: u8 = 2;
+/// A server that falls silent is given up after this long.
+const SILENCE: Duration = Duration::from_secs(20);
 const MAX_CONNECTIONS: usize = 1024;
 
-type Failures = Mutex<BTreeMap<SocketAddr, Instant>>;
+/// For each server that has been asked, how many times in a row it has failed.
+type Failures = BTreeMap<SocketAddr, u8>;
 
-async fn connect(mut servers: Vec<SocketAddr>, turn: usize, failures: &Failures) -> Option<TcpStream> {
-    let first = turn.checked_rem(servers.len())?;
-    servers.rotate_left(first);
-    let mut known = failures.lock().await;
-    known.retain(|_, since| since.elapsed() < DOUBT);
-    servers.sort_by_key(|server| known.contains_key(server));
-    drop(known);
+fn servers() -> Result<Vec<SocketAddr>> {
+    Ok(serde_json::from_slice(&std::fs::read(SERVERS_FILE)?)?)
+}
+
+fn in_order(mut servers: Vec<SocketAddr>, turn: usize, failures: &Failures) -> Vec<SocketAddr> {
+    let rank = |server: &SocketAddr| failures.get(server).map_or(1, |count| 2 * u16::from(*count));
+    servers.sort_by_key(rank);
+    let best = servers.iter().filter(|server| rank(server) == rank(&servers[0])).count();
+    servers[..best].rotate_left(turn.checked_rem(best).unwrap_or(0));
+    servers
+}
+
+fn must_leave(server: SocketAddr, failures: &Failures) -> bool {
+    failures.get(&server).is_some_and(|count| *count >= FAILURES_TO_LEAVE)
+        && failures.values().any(|count| *count == 0)
+}
+
+/// Gives the connection back for the next time.
+async fn probe(server: SocketAddr, open: Option<Client>) -> Result<Client> {
+    let client = match open {
+        Some(client) => client,
+        None => Client::connect(server, &std::fs::read_to_string(AUTHORITY_FILE)?, None).await?,
+    };
+    client.get("/readyz").await?.context("it has no /readyz")?;
+    Ok(client)
+}
+
+async fn follow_health(failures: watch::Sender<Failures>) -> Result<()> {
+    let mut open = BTreeMap::new();
+    loop {
+        let (servers, mut probes) = (servers()?, JoinSet::new());
+        // With one there is nothing to choose.
+        let asked = if servers.len() > 1 { &servers[..] } else { &[] };
+        failures.send_modify(|all| all.retain(|server, _| asked.contains(server)));
+        for &server in asked {
+            let answer = timeout(PROBE_LIMIT, probe(server, open.remove(&server)));
+            probes.spawn(async move { (server, answer.await.context("it does not answer").flatten()) });
+        }
+        open.clear();
+        while let Some((server, answer)) = probes.join_next().await.transpose()? {
+            let before = failures.borrow().get(&server).copied().unwrap_or(0);
+            let count = if answer.is_ok() { 0 } else { before.saturating_add(1) };
+            match answer {
+                Ok(client) => drop(open.insert(server, client)),
+                Err(why) if count == FAILURES_TO_LEAVE => log::warn!("{server} is not ready: {why:#}"),
+                Err(_) => {}
+            }
+            if count == 0 && before >= FAILURES_TO_LEAVE {
+                log::info!("{server} is ready");
+            }
+            failures.send_if_modified(|all| all.insert(server, count) != Some(count));
+        }
+        sleep(PROBE_EVERY).await;
+    }
+}
+
+async fn connect(servers: Vec<SocketAddr>) -> Option<TcpStream> {
     for server in servers {
-        match timeout(CONNECT_LIMIT, TcpStream::connect(server)).await {
-            Ok(Ok(stream)) => return Some(stream),
-            _ => drop(failures.lock().await.insert(server, Instant::now())),
+        if let Ok(Ok(stream)) = timeout(CONNECT_LIMIT, TcpStream::connect(server)).await {
+            return Some(stream);
         }
     }
     None
 }
 
+async fn pass_on(mut client: TcpStream, turn: usize, mut failures: watch::Receiver<Failures>) -> Result<()> {
+    let order = in_order(servers()?, turn, &failures.borrow());
+    let mut server = connect(order).await.context("no controller answers")?;
+    let (address, probes) =
+        (server.peer_addr()?, TcpKeepalive::new().with_time(SILENCE / 2).with_interval(SILENCE / 4));
+    SockRef::from(&server).set_tcp_keepalive(&probes)?;
+    SockRef::from(&server).set_tcp_user_timeout(Some(SILENCE))?;
+    server.set_nodelay(true).and(client.set_nodelay(true))?;
+    tokio::select! {
+        copied = tokio::io::copy_bidirectional(&mut client, &mut server) => drop(copied?),
+        _ = failures.wait_for(|failures| must_leave(address, failures)) => {}
+    }
+    Ok(())
+}
+
 pub async fn run() -> Result<()> {
     let listener = ashlar_daemon::listen((Ipv4Addr::LOCALHOST, PORT).into())?;
-    let (failures, room) = (Arc::new(Failures::default()), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let (failures, room) = (watch::Sender::default(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    task::supervise("health", failures.clone(), follow_health);
     for turn in std::process::id() as usize.. {
-        let (place, failures) = (room.clone().acquire_owned().await?, failures.clone());
-        let Ok((mut client, _)) = listener.accept().await else {
+        let (place, failures) = (room.clone().acquire_owned().await?, failures.subscribe());
+        let Ok((client, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
             continue;
         };
         tokio::spawn(async move {
             let _place = place;
-            let servers = serde_json::from_slice(&tokio::fs::read(SERVERS_FILE).await.ok()?).ok()?;
-            let mut server = connect(servers, turn, &failures).await?;
-            let probes = TcpKeepalive::new().with_time(DOUBT / 2).with_interval(DOUBT / 4);
-            SockRef::from(&server).set_tcp_keepalive(&probes).ok()?;
-            SockRef::from(&server).set_tcp_user_timeout(Some(DOUBT)).ok()?;
-            server.set_nodelay(true).and(client.set_nodelay(true)).ok()?;
-            tokio::io::copy_bidirectional(&mut client, &mut server).await.ok()
+            pass_on(client, turn, failures).await
         });
     }
     Ok(())
@@ -64,17 +136,23 @@ pub async fn run() -> Result<()> {
 mod tests {
     use super::*;
 
-    #[tokio::test]
-    async fn servers_take_turns_and_a_dead_one_is_passed_over() {
-        let mut listeners: Vec<_> =
-            (0..3).map(|_| ashlar_daemon::listen((Ipv4Addr::LOCALHOST, 0).into()).unwrap()).collect();
-        let servers: Vec<_> = listeners.iter().map(|listener| listener.local_addr().unwrap()).collect();
-        listeners.remove(1);
-        let failures = Failures::default();
-        for (turn, expected) in [0, 2, 2, 0].into_iter().enumerate() {
-            let stream = connect(servers.clone(), turn, &failures).await.unwrap();
-            assert_eq!(stream.peer_addr().unwrap(), servers[expected]);
+    fn server(port: u16) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, port).into()
+    }
+
+    #[test]
+    fn ready_servers_share_the_turns_and_the_rest_come_last() {
+        let failures = [(server(1), 1), (server(2), 0), (server(4), 0)].into();
+        for (turn, expected) in [(0, [2, 4, 3, 1]), (1, [4, 2, 3, 1])] {
+            assert_eq!(in_order([1, 2, 3, 4].map(server).into(), turn, &failures), expected.map(server));
         }
-        assert!(connect(Vec::new(), 0, &failures).await.is_none());
+        assert!(in_order(Vec::new(), 1, &failures).is_empty());
+    }
+
+    #[test]
+    fn connections_leave_a_sick_server_only_for_a_ready_one() {
+        for (own, other, leaves) in [(2, 0, true), (1, 0, false), (9, 1, false), (0, 0, false)] {
+            assert_eq!(must_leave(server(1), &[(server(1), own), (server(2), other)].into()), leaves);
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt::Display;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+
+use crate::programs::{AUTHORITY_FILE, IDENTITY_FILE};
 
 const CALL_LIMIT: Duration = Duration::from_secs(40);
 const WATCH_TIME: Duration = Duration::from_secs(300);
@@ -48,10 +50,15 @@ fn lost(cause: impl Display) -> Error {
 }
 
 fn refused(status: u16, body: &Value) -> Error {
-    Error::Refused(
-        status,
-        body["message"].as_str().map_or_else(|| format!("HTTP status {status}"), Into::into),
-    )
+    // A health endpoint answers in text, with a line for each check.
+    let failing: Vec<_> =
+        text(body, "").lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    let message = match body["message"].as_str() {
+        Some(message) => message.into(),
+        None if failing.is_empty() => format!("HTTP status {status}"),
+        None => format!("these checks fail: {}", failing.join(", ")),
+    };
+    Error::Refused(status, message)
 }
 
 /// The text at a JSON pointer, or none.
@@ -70,13 +77,34 @@ pub fn escaped(word: &str) -> String {
     word.bytes().map(|b| if is_plain(b) { char::from(b).into() } else { format!("%{b:02X}") }).collect()
 }
 
-/// Objects by namespace and name. None until they have been listed.
-pub type Mirror<T> = watch::Sender<Option<BTreeMap<(String, String), T>>>;
+/// A namespace, which may be empty, and a name.
+pub type Key = (String, String);
+pub type Listed<T> = BTreeMap<Key, T>;
+/// None until the objects have been listed.
+pub type Mirror<T> = watch::Sender<Option<Listed<T>>>;
+
+/// The key of an object that has no namespace.
+pub fn global(name: &str) -> Key {
+    (String::new(), name.into())
+}
+
+/// The objects as they are now, once they have been listed.
+pub async fn snapshot<T: Clone>(mirror: &mut watch::Receiver<Option<Listed<T>>>) -> Listed<T> {
+    let listed = mirror.wait_for(Option::is_some).await;
+    listed.ok().and_then(|all| all.clone()).unwrap_or_default()
+}
 
 #[derive(Clone)]
 pub struct Client(SendRequest<Full<Bytes>>);
 
 impl Client {
+    /// To a port of this node, with the certificates in the service's folder.
+    pub async fn local(port: u16) -> Result<Self, Error> {
+        let [authority, identity] = [AUTHORITY_FILE, IDENTITY_FILE].map(std::fs::read_to_string);
+        let (authority, identity) = (authority.map_err(lost)?, identity.map_err(lost)?);
+        Self::connect((Ipv4Addr::LOCALHOST, port).into(), &authority, Some(&identity)).await
+    }
+
     /// `authority` and `identity` are in PEM; the second holds a certificate and its key.
     pub async fn connect(
         address: SocketAddr,
@@ -126,10 +154,11 @@ impl Client {
         }
     }
 
-    /// A body that is not JSON reads as null.
+    /// A body that is not JSON reads as a string.
     async fn read(body: Incoming) -> Result<Value, Error> {
         let whole = timeout(CALL_LIMIT, Limited::new(body, LARGEST_REPLY).collect()).await.map_err(lost)?;
-        Ok(serde_json::from_slice(&whole.map_err(lost)?.to_bytes()).unwrap_or_default())
+        let bytes = whole.map_err(lost)?.to_bytes();
+        Ok(serde_json::from_slice(&bytes).unwrap_or_else(|_| String::from_utf8_lossy(&bytes).into()))
     }
 
     /// None if there is no such thing.
@@ -146,6 +175,12 @@ impl Client {
         Self::read(self.open(method, path, kind, body.to_string().into()).await?).await
     }
 
+    /// A JSON merge patch: null removes a field, and a list is replaced whole.
+    pub async fn merge(&self, path: &str, patch: &Value) -> Result<Value, Error> {
+        let kind = "application/merge-patch+json";
+        Self::read(self.open(Method::PATCH, path, kind, patch.to_string().into()).await?).await
+    }
+
     /// Keeps in `mirror` what `trim` takes of each object at `path`, until that fails.
     pub async fn follow<T: PartialEq>(
         &self,
@@ -157,8 +192,9 @@ impl Client {
             (text(object, "/metadata/namespace").into(), text(object, "/metadata/name").into())
         };
         let (mut all, mut next) = (BTreeMap::new(), String::new());
+        let joint = if path.contains('?') { '&' } else { '?' };
         let mut version = loop {
-            let page = self.get(&format!("{path}?limit=200&continue={next}")).await?;
+            let page = self.get(&format!("{path}{joint}limit=200&continue={next}")).await?;
             let page = page.ok_or_else(|| lost(format!("it has no {path}")))?;
             all.extend(items(&page, "/items").iter().map(|object| (key(object), trim(object))));
             next = escaped(text(&page, "/metadata/continue"));
@@ -171,7 +207,7 @@ impl Client {
             let seconds = WATCH_TIME.as_secs();
             let query =
                 format!("watch=1&allowWatchBookmarks=1&timeoutSeconds={seconds}&resourceVersion={version}");
-            let mut body = self.open(Method::GET, &format!("{path}?{query}"), JSON, Vec::new()).await?;
+            let mut body = self.open(Method::GET, &format!("{path}{joint}{query}"), JSON, Vec::new()).await?;
             let mut pending = Vec::new();
             while let Some(frame) = timeout(WATCH_TIME + CALL_LIMIT, body.frame()).await.map_err(lost)? {
                 pending.extend(frame.map_err(lost)?.into_data().unwrap_or_default());

@@ -3,47 +3,48 @@
 //! ```text
 //! membership ─ programs (pure) ─→ files in each service's folder, and services for init
 //!
-//! controller   kube-apiserver, kube-controller-manager, kube-scheduler
-//! worker       kube-pods → containerd → kube-images → kubelet      kube-dns-address → kube-dns
+//! controller   kube-apiserver → kube-controller-manager, kube-scheduler, kube-api-address
+//! worker       kube-dns-address → kube-dns → kube-pods → containerd → kube-images → kubelet → kube-shutdown
+//!              kube-volumes, kube-addresses
 //! either       kube-balancer, kube-network, kube-proxy
 //! ```
 //!
 //! It may use `ashlar-cluster`, and what that uses.
 
+mod addresses;
 mod balancer;
 mod client;
 pub mod controllers;
 mod dns;
+mod election;
+mod installed;
 mod network;
 mod pods;
 mod programs;
+mod volumes;
 
-use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ashlar_api::v1::SavedMembership;
-use ashlar_cluster::agent::Agent;
-use ashlar_daemon::Host;
-use ashlar_daemon::task::blocking;
-use ashlar_formats::kubernetes::{API_PORT, SERVICES};
-use ashlar_formats::node_config::NodeConfig;
-use ashlar_formats::service::Role;
-use ed25519_dalek::SigningKey;
+use ashlar_formats::kubernetes::API_PORT;
+use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use self::client::Client;
+pub use self::installed::Installed;
 pub use self::network::tunnel_key;
-use self::programs::{AUTHORITY_FILE, FOLDERS, Own, Programs};
-use crate::client::Client;
+pub use self::pods::gvisor;
+pub use self::pods::shutdown::announce as announce_shutdown;
+use self::programs::AUTHORITY_FILE;
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
@@ -54,7 +55,11 @@ pub async fn run(arguments: &[String]) -> Result<()> {
         ["dns", domain, pod_range] => dns::run(domain.into(), pod_range.parse()?).await,
         ["network"] => network::run().await,
         ["pods"] => pods::hold().await,
-        ["images"] => pods::import_images().await,
+        ["images"] => pods::images::import().await,
+        ["containerd"] => match pods::containerd::launch()? {},
+        ["volumes", node] => volumes::run(node).await,
+        ["addresses", node] => addresses::for_services(node).await,
+        ["api-address", node, address] => addresses::for_api(node, address.parse()?).await,
         ["ready"] => {
             let authority = fs::read_to_string(AUTHORITY_FILE)?;
             let client = Client::connect((Ipv4Addr::LOCALHOST, API_PORT).into(), &authority, None).await?;
@@ -105,77 +110,7 @@ fn replace(path: &Path, text: &str) -> io::Result<()> {
     fs::rename(draft, path)
 }
 
-/// Makes the services' folders hold the files of `programs`. `before` is what they hold, if that is known.
-fn install(folders: &Path, before: Option<&Programs>, programs: &Programs) -> io::Result<()> {
-    for name in SERVICES {
-        let folder = folders.join(name);
-        let held = before.map(|before| before.get(name).map(|program| &program.files));
-        match programs.get(name) {
-            Some(program) => {
-                fs::create_dir_all(folders)?;
-                DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-                for (file, text) in &program.files {
-                    if held.flatten().and_then(|held| held.get(file)) != Some(text) {
-                        replace(&folder.join(file), text)?;
-                    }
-                }
-            }
-            None if held == Some(None) => {}
-            None => {
-                let files = fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path());
-                files.filter(|path| !path.is_dir()).try_for_each(fs::remove_file)?;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Kubernetes's part in the role reconciler.
-#[derive(Default)]
-pub struct Installed(Option<Programs>);
-
-impl Installed {
-    /// Writes the files of the node's Kubernetes roles, defines those that can run, and names those that cannot.
-    pub async fn define(
-        &mut self,
-        host: &Host,
-        (agent, saved, key): (&Agent, &SavedMembership, &SigningKey),
-        defined: &mut BTreeMap<String, Role>,
-    ) -> Result<Vec<&'static str>> {
-        let address = agent.report.borrow().address.clone();
-        let own = Own {
-            id: &agent.id,
-            address: &address,
-            tunnel_key: tunnel_key(key).to_scalar_bytes(),
-            is_router: network::is_router(&agent.config.borrow()),
-        };
-        let programs = programs::programs(saved, &own)?;
-        if self.0.as_ref() != Some(&programs) {
-            let (folders, before, after) = (host.path(FOLDERS), self.0.take(), programs.clone());
-            let write = move || install(&folders, before.as_ref(), &after).map(|()| after);
-            // A full disk must not stop what runs. This is tried again with the next check.
-            match blocking(COMMAND_LIMIT, write).await {
-                Ok(written) => self.0 = Some(written),
-                Err(error) => log::error!("cannot write Kubernetes's files: {error:#}"),
-            }
-        }
-        let mut waiting = Vec::new();
-        for (name, role) in programs::roles(&programs) {
-            match role {
-                Some(role) => defined.entry(name.into()).or_default().services.extend(role.services),
-                None => waiting.push(name),
-            }
-        }
-        Ok(waiting)
-    }
-
-    /// Takes the pod network out of the kernel, if the node has none now.
-    pub async fn tidy(&self, config: &NodeConfig) {
-        if let Some(programs) = self.0.as_ref().filter(|programs| !programs.contains_key("kube-network"))
-            && let Err(error) =
-                network::remove(programs.contains_key("kube-proxy"), network::is_router(config)).await
-        {
-            log::warn!("cannot remove the pod network: {error:#}");
-        }
-    }
+/// One of the files that the role manager keeps in the service's folder.
+fn read_json<T: DeserializeOwned>(name: &str) -> Result<T> {
+    Ok(serde_json::from_slice(&fs::read(name).with_context(|| format!("cannot read {name}"))?)?)
 }

@@ -24,6 +24,7 @@ mod setup;
 mod shim;
 mod suppliers;
 pub(crate) mod take;
+mod versions;
 mod whole;
 
 use anyhow::Result;
@@ -65,6 +66,7 @@ impl Inputs<'_> {
     pub fn gather(&self, formats: &[Format], progress: &dyn Progress) -> Result<(Contents, Vec<Package>)> {
         progress.step("Choosing files", None);
         let Self { plan, lock, cache, guest, .. } = *self;
+        versions::check(plan, lock)?;
         let suppliers = Suppliers::open(plan, lock, cache)?;
         let mut root = Root::new()?;
         if plan.manifest.includes(DEBUG_LAYER) {
@@ -130,21 +132,6 @@ impl Inputs<'_> {
         Ok((contents, packages))
     }
 
-    /// That of conda-forge's package, or else the one in the URL that the kubelet comes from.
-    fn kubernetes_version(&self) -> Option<String> {
-        let in_url = |(package, _): (&crate::manifest::Package, _)| {
-            package.take.iter().chain(&package.to).find(|path| path.ends_with("kubelet"))?;
-            let rest = package.url.as_ref()?.split_once("v1.")?.1;
-            Some(format!(
-                "1.{}",
-                rest.split(|c: char| !c.is_ascii_digit() && c != '.').next()?.trim_end_matches('.')
-            ))
-        };
-        let locked =
-            ["kubernetes-server", "kubernetes-node"].iter().find_map(|name| self.lock.conda.get(*name));
-        locked.map(|package| package.version.clone()).or_else(|| self.plan.packages().find_map(in_url))
-    }
-
     fn info(&self) -> ImageInfo {
         let manifest = &self.plan.manifest;
         ImageInfo {
@@ -153,9 +140,8 @@ impl Inputs<'_> {
             version: manifest.version.clone(),
             epoch: self.epoch,
             layers: manifest.include.clone(),
-            kubernetes: self
-                .kubernetes_version()
-                .filter(|_| manifest.includes(ashlar_formats::kubernetes::LAYER)),
+            kubernetes: versions::kubernetes(self.plan, self.lock),
+            etcd: versions::etcd(self.plan, self.lock),
             trust: self.trust.clone(),
             slot_size: manifest.disk.slot_size.map(|size| size.0),
             load_modules: manifest.kernel.load.clone(),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
+use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
 use ashlar_formats::kubernetes;
 use ashlar_formats::node_config::NodeConfig;
 use ashlar_formats::service::{self, CAPABILITIES, ServiceSpec, capability_mask};
@@ -74,6 +75,13 @@ pub fn settings(manifest: &mut Manifest, source: &Source) -> Checked {
     let (message, help) = ("only Kubernetes can use container images", "add \"kubernetes\" to include");
     let can_use = manifest.images.is_empty() || manifest.includes(kubernetes::LAYER);
     require(can_use, &source.at("images").key(0), message, help)?;
+    let can_use = !manifest.includes(kubernetes::GVISOR_LAYER) || manifest.includes(kubernetes::LAYER);
+    require(can_use, &source.at("include"), "only Kubernetes can use gVisor", help)?;
+    // A node that joins has no roles of its own, so this one can only be meant to found a cluster.
+    let NodeConfig { roles, cluster, .. } = &mut manifest.node;
+    if cluster.join.is_none() && roles.iter().any(|role| role == KUBERNETES_CONTROLLER) {
+        cluster.bootstrap.get_or_insert_default();
+    }
     kernel(&mut manifest.kernel, &source.at("kernel"))
 }
 

@@ -31,7 +31,7 @@ use crate::contents::{Compression, SecureBoot};
 pub const FILE: &str = "ashlar.toml";
 
 const BASE: &str = "base";
-const LAYERS: [(&str, &str); 9] = [
+const LAYERS: [(&str, &str); 10] = [
     (BASE, include_str!("../../../rootfs/base.toml")),
     (TIMEZONES_LAYER, include_str!("../../../rootfs/timezones.toml")),
     ("jobs", include_str!("../../../rootfs/jobs.toml")),
@@ -41,6 +41,7 @@ const LAYERS: [(&str, &str); 9] = [
     (network::WIREGUARD_LAYER, include_str!("../../../rootfs/wireguard.toml")),
     ("cluster", include_str!("../../../rootfs/cluster.toml")),
     (kubernetes::LAYER, include_str!("../../../rootfs/kubernetes.toml")),
+    (kubernetes::GVISOR_LAYER, include_str!("../../../rootfs/gvisor.toml")),
 ];
 
 /// The names that `include` takes.

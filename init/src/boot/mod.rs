@@ -94,6 +94,7 @@ pub async fn run() -> Result<Power> {
     supervise("kernel log", &node, logging::follow_kernel);
     supervise("journal", &node, logging::save_journal);
     supervise("pstore", &node, pstore::run);
+    task::supervise("disk names", devices::disk_links::run);
 
     let power = node.power.subscribe().wait_for(Option::is_some).await?.unwrap_or(Power::Reboot);
     shutdown::run(&supervisor, power).await;

@@ -2,6 +2,7 @@
 //!
 //! Drivers load side by side, so one that probes slowly holds up only its own devices.
 
+pub mod disk_links;
 mod modules;
 mod static_nodes;
 
@@ -26,6 +27,7 @@ use crate::task;
 const LOAD_LIMIT: Duration = Duration::from_secs(300);
 
 static CHANGES: LazyLock<watch::Sender<u64>> = LazyLock::new(watch::Sender::default);
+static DISK_CHANGES: LazyLock<watch::Sender<()>> = LazyLock::new(watch::Sender::default);
 /// How many searches and loads are under way.
 static BUSY: LazyLock<watch::Sender<u32>> = LazyLock::new(watch::Sender::default);
 
@@ -85,6 +87,7 @@ pub async fn run() -> Result<()> {
     bind(&socket, &SocketAddrNetlink::new(0, 1)).context("cannot listen for devices")?;
     let socket = task::polled(socket)?;
     find_drivers(present_devices);
+    DISK_CHANGES.send_replace(());
     let mut buffer = vec![0; 8192];
     loop {
         let receive = |socket: &_| Ok(recvfrom(socket, &mut buffer[..], RecvFlags::empty())?);
@@ -94,6 +97,9 @@ pub async fn run() -> Result<()> {
                 let from_kernel = sender.is_some_and(|sender| sender.pid() == 0);
                 if let Some(alias) = added_modalias(&buffer[..length]).filter(|_| from_kernel) {
                     find_drivers(move || BTreeSet::from([alias]));
+                }
+                if buffer[..length].split(|byte| *byte == 0).any(|field| field == b"SUBSYSTEM=block") {
+                    DISK_CHANGES.send_replace(());
                 }
             }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}

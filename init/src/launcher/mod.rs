@@ -66,6 +66,8 @@ fn prepare(file: &Path) -> Result<(Command, Option<File>)> {
         fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("cannot join {}", cgroup.display()))?;
     }
+    // Even 0, or it would keep that of the role manager that started it. A user namespace may refuse.
+    let _ = fs::write("/proc/self/oom_score_adj", plan.oom_score_adjust.to_string());
     if let Some(view) = &plan.sandbox {
         match sandbox::hold(view, &plan)? {}
     }

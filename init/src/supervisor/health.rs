@@ -42,9 +42,10 @@ impl Watch {
         }
     }
 
-    /// Until the next check. A starting service is asked often, so that readiness follows it closely.
-    pub fn pause(&self) -> Duration {
-        self.pause
+    /// Until the next check, after one that `took` so long. A starting service is asked often, so that readiness
+    /// follows it closely, but on a slow machine the checks must leave it the processor.
+    pub fn pause(&self, took: Duration) -> Duration {
+        self.pause.max(took.saturating_mul(4).min(self.interval))
     }
 
     /// The service's state after a check, or None if it is to be restarted.
@@ -69,8 +70,9 @@ pub async fn probe(health: Option<&Health>, sandbox: &Sandbox) -> Result<()> {
             (Some(port), ..) => connect(port).await.map(drop),
             (_, Some(url), _) => get(url).await,
             (.., Some(command)) => {
-                let exit = sandbox.run(command).await?;
-                ensure!(exit.is_success(), "{} {exit}", command[0]);
+                let (exit, said) = sandbox.run(command).await?;
+                let colon = if said.is_empty() { "" } else { ": " };
+                ensure!(exit.is_success(), "{} {exit}{colon}{said}", command[0]);
                 Ok(())
             }
             _ => Ok(()),
@@ -132,7 +134,7 @@ mod tests {
             let mut watch = Watch::new(Some(&Health::default()));
             for passed in results {
                 prop_assert_eq!(watch.judge(passed, Duration::ZERO) == Some(Healthy), passed);
-                prop_assert!((Duration::from_millis(30)..=watch.interval).contains(&watch.pause()));
+                prop_assert!((Duration::from_millis(30)..=watch.interval).contains(&watch.pause(Duration::ZERO)));
             }
         }
     }

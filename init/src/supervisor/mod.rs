@@ -134,9 +134,10 @@ impl Supervisor {
         port::reserve();
         if !lock(&self.running).contains_key(ROLE_MANAGER) {
             let (command, stop_timeout) = (vec![ROLE_MANAGER_PATH.into()], Some(Span::seconds(2)));
+            let usual = ServiceSpec { command, stop_timeout, privileged: true, ..ServiceSpec::default() };
             self.start(
                 ROLE_MANAGER,
-                ServiceSpec { command, stop_timeout, privileged: true, ..ServiceSpec::default() },
+                ServiceSpec { oom_score_adjust: Some(spec::LAST_TO_BE_KILLED), ..usual },
             );
         }
         let mut statuses = self.node.status.subscribe();

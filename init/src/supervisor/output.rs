@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use ashlar_formats::text::printable;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
@@ -45,6 +46,37 @@ impl Lines {
             }
         }
     }
+}
+
+/// Reads `pipe` until `ended`, and gives the last line that is not empty.
+pub async fn last_line<T>(mut pipe: pipe::Receiver, ended: impl Future<Output = T>) -> (T, String) {
+    let (mut lines, mut last, mut buffer) = (Lines::default(), String::new(), [0; 1024]);
+    let mut feed = |bytes: &[u8]| {
+        lines.feed(bytes, |line| {
+            if !line.trim().is_empty() {
+                last = printable(&line[..line.floor_char_boundary(TAIL_WIDTH)]).trim().into();
+            }
+        });
+    };
+    let mut ended = std::pin::pin!(ended);
+    let end = {
+        let mut read = std::pin::pin!(async {
+            while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
+                feed(&buffer[..length]);
+                tokio::task::yield_now().await;
+            }
+        });
+        tokio::select! {
+            () = &mut read => ended.await,
+            end = &mut ended => {
+                // A child that it left behind may hold the pipe open.
+                let _ = timeout(Duration::from_millis(100), read).await;
+                end
+            }
+        }
+    };
+    feed(b"\n");
+    (end, last)
 }
 
 pub struct Capture {

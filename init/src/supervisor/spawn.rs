@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use super::account::Account;
 use super::cgroup::Cgroup;
 use super::inputs::Inputs;
+use super::output::last_line;
 use super::scratch::Scratch;
 use super::view;
 use crate::process::Child;
@@ -134,6 +135,7 @@ impl Sandbox {
         let scratch = if is_private { Some(Scratch::new(name).await?) } else { None };
         let mut plan = Plan {
             cgroup: Some(cgroup.folder().into()),
+            oom_score_adjust: spec.oom_score_adjust.unwrap_or(0),
             private_mounts: scratch.as_ref().map(Scratch::mounts).unwrap_or_default(),
             ..Plan::default()
         };
@@ -163,19 +165,22 @@ impl Sandbox {
         Ok((child, pipe::Receiver::from_owned_fd(output.into())?))
     }
 
-    /// Runs a health check. If this is given up, the check and its children are killed.
-    pub async fn run(&self, arguments: &[String]) -> Result<Exit> {
+    /// Runs a health check, and gives the last line of its stderr too. If this is given up, the check and its
+    /// children are killed.
+    pub async fn run(&self, arguments: &[String]) -> Result<(Exit, String)> {
         struct Unfinished(Option<Pid>);
         impl Drop for Unfinished {
             fn drop(&mut self) {
                 let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
             }
         }
-        let child = self.spawn(arguments, std::array::from_fn(|_| Stdio::null()))?;
+        let (output, input) = std::io::pipe()?;
+        let output = pipe::Receiver::from_owned_fd(output.into())?;
+        let child = self.spawn(arguments, [Stdio::null(), Stdio::null(), input.into()])?;
         let mut group = Unfinished(Pid::from_raw(child.pid.cast_signed()));
-        let exit = child.ended().await;
+        let ended = last_line(output, child.ended()).await;
         group.0 = None;
-        Ok(exit)
+        Ok(ended)
     }
 
     fn spawn(&self, arguments: &[String], streams: [Stdio; 3]) -> Result<Child> {

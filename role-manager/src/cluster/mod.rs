@@ -17,6 +17,7 @@ use ashlar_cluster::etcd;
 use ashlar_daemon::task;
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
 use ashlar_formats::control::{Power, Request};
+use ashlar_formats::kubernetes::GVISOR_LAYER;
 use ashlar_formats::node_config::{ConfigRequest, NodeConfig};
 use ashlar_formats::secret::{SecretRequest, Value};
 use ashlar_formats::status::Status;
@@ -51,6 +52,10 @@ fn report(node: &Node, status: &Status, config: &NodeConfig) -> Report {
         kubernetes: node.image.kubernetes.clone().unwrap_or_default(),
         disks: Some(Names { names: config.disks.iter().map(|disk| disk.name.clone()).collect() }),
         wiped: false,
+        etcd: node.image.etcd.clone(),
+        tries_settings: true,
+        verdict: None,
+        has_gvisor: node.has_layer(GVISOR_LAYER),
         tunnel_key: (node.secret.borrow().as_ref())
             .map(|key| tunnel_key(key).verifying_key().to_montgomery().to_bytes().into())
             .unwrap_or_default(),
@@ -90,7 +95,8 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
         }
     };
     loop {
-        let now = Report { wiped: agent.report.borrow().wiped, ..report(&node, &status, &config) };
+        let Report { wiped, verdict, .. } = agent.report.borrow().clone();
+        let now = Report { wiped, verdict, ..report(&node, &status, &config) };
         let is_spent = status.config.bootstrap_spent;
         agent.bootstrap_spent.send_if_modified(|known| std::mem::replace(known, is_spent) != is_spent);
         agent.report.send_if_modified(|known| std::mem::replace(known, now.clone()) != now);

@@ -130,6 +130,7 @@ fn update(node: &Node, order: &UpdateOrder, terms: Terms, feed: &mut Feed) -> Re
         status: &status,
         owners: &node.image.trust.owner,
         offers: header.offers.as_ref(),
+        etcd: impact::Etcd::Version(node.image.etcd.as_deref()),
         accept_unhealthy: &terms.accept_unhealthy,
     };
 

@@ -28,9 +28,12 @@ enum Drift {
 #[derive(clap::Args)]
 pub struct Apply {
     name: String,
-    /// A folder of .yaml, .yml and .json files, or one file
+    /// A folder of .yaml, .yml and .json files, or one file. - is standard input, for what `helm template` or `kustomize` print
     #[arg(id = "folder", value_name = "DIR", required_unless_present = "remove")]
     dir: Option<PathBuf>,
+    /// The namespace of objects that name none [default: default]
+    #[arg(long, short, value_name = "NAME", conflicts_with = "remove")]
+    namespace: Option<String>,
     /// What to do about an object that was edited or deleted by hand
     #[arg(long, default_value = "repair")]
     drift: Drift,
@@ -54,7 +57,8 @@ async fn list(cluster: &mut Cluster) -> Result<Vec<BundleEntry>> {
 
 impl Apply {
     pub async fn run(self, context: &Context, reach: &Reach) -> Result<()> {
-        let documents = self.dir.as_deref().map(documents::read).transpose()?.unwrap_or_default();
+        let mut documents = self.dir.as_deref().map(documents::read).transpose()?.unwrap_or_default();
+        self.namespace.iter().for_each(|namespace| documents::place_in(namespace.trim(), &mut documents));
         let bundle = Bundle {
             name: self.name.trim().to_ascii_lowercase(),
             documents: pack(&documents).map_err(anyhow::Error::msg)?,

@@ -10,10 +10,19 @@ use crate::commands::node::impact::DryRun;
 use crate::commands::node::terminal::{self, ask};
 
 #[derive(clap::Args)]
+struct Volumes {
+    /// Let a Kubernetes worker go though it holds these local volumes. Name each by its claim
+    #[arg(long, value_name = "NAMESPACE/NAME", value_delimiter = ',')]
+    give_up_volumes: Vec<String>,
+}
+
+#[derive(clap::Args)]
 pub struct RemoveRoles {
     node: String,
     #[arg(required = true, value_name = "ROLE", value_delimiter = ',')]
     names: Vec<String>,
+    #[command(flatten)]
+    volumes: Volumes,
     #[command(flatten)]
     dry_run: DryRun,
 }
@@ -31,6 +40,8 @@ pub struct Decommission {
     #[arg(long)]
     yes: bool,
     #[command(flatten)]
+    volumes: Volumes,
+    #[command(flatten)]
     dry_run: DryRun,
 }
 
@@ -40,6 +51,8 @@ pub struct Delete {
     /// Even a node that is running. It stops its roles, and keeps its data
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    volumes: Volumes,
     #[command(flatten)]
     dry_run: DryRun,
 }
@@ -72,6 +85,7 @@ impl RemoveRoles {
     pub async fn run(self, context: &Context, mut cluster: Cluster) -> Result<()> {
         let change = NodeChange {
             change: Some(NodeRequest::RemoveRoles(Names { names: self.names })),
+            give_up_volumes: self.volumes.give_up_volumes,
             ..NodeChange::default()
         };
         let Some((_, change)) = review(context, &mut cluster, &self.node, change, self.dry_run).await? else {
@@ -87,6 +101,7 @@ impl Decommission {
         let change = NodeChange {
             change: Some(NodeRequest::Decommission(Nothing {})),
             wipe_disks,
+            give_up_volumes: self.volumes.give_up_volumes,
             ..NodeChange::default()
         };
         let Some((node, change)) = review(context, &mut cluster, &self.node, change, self.dry_run).await?
@@ -112,6 +127,7 @@ impl Delete {
         let change = NodeChange {
             change: Some(NodeRequest::Delete(Nothing {})),
             force: self.force,
+            give_up_volumes: self.volumes.give_up_volumes,
             ..NodeChange::default()
         };
         let Some((_, change)) = review(context, &mut cluster, &self.node, change, self.dry_run).await? else {

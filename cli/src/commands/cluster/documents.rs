@@ -1,6 +1,7 @@
-//! Reads a folder of Kubernetes YAML into documents that know their file and line.
+//! Reads Kubernetes YAML, from a folder or from standard input, into documents that know their file and line.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -9,7 +10,42 @@ use ashlar_formats::text::decode;
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
+use crate::commands::node::terminal::note;
+
 const MAX_DEPTH: usize = 16;
+const INPUT: &str = "standard input";
+/// Besides roles and their bindings, the common kinds that have no namespace. The API ignores one on the rest.
+const GLOBAL_KINDS: [&str; 11] = [
+    "APIService",
+    "CSIDriver",
+    "CustomResourceDefinition",
+    "IngressClass",
+    "MutatingWebhookConfiguration",
+    "Namespace",
+    "PersistentVolume",
+    "PriorityClass",
+    "RuntimeClass",
+    "StorageClass",
+    "ValidatingWebhookConfiguration",
+];
+
+/// Gives a namespace to the objects that name none.
+pub fn place_in(namespace: &str, documents: &mut [Document]) {
+    for Document { object, .. } in documents {
+        let is_global = object["kind"]
+            .as_str()
+            .is_some_and(|kind| kind.starts_with("ClusterRole") || GLOBAL_KINDS.contains(&kind));
+        if !is_global && object["metadata"].is_object() && object["metadata"]["namespace"].is_null() {
+            object["metadata"]["namespace"] = namespace.into();
+        }
+    }
+}
+
+/// Helm prints the hooks for a test, a rollback or a deletion too, and some of those destroy what the chart made.
+fn is_for_another_occasion(object: &Value) -> bool {
+    let hooks = object["metadata"]["annotations"]["helm.sh/hook"].as_str();
+    hooks.is_some_and(|hooks| !hooks.contains("install") && !hooks.contains("upgrade"))
+}
 
 /// Hidden files and folders are passed over, as are files of other kinds.
 fn files(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
@@ -40,20 +76,50 @@ fn parse(file: &str, text: &str) -> Result<Vec<Document>> {
             anyhow!("{file}:{line}: this is not valid YAML: {error}")
         })?;
     let mut documents = Vec::new();
-    for Spanned { value, referenced, .. } in parsed {
+    for Spanned { mut value, referenced, .. } in parsed {
+        // Helm says so when it has fetched a chart from a registry.
+        if value["Pulled"].is_string() && value["Digest"].is_string() {
+            continue;
+        }
+        ensure!(
+            value["kind"] != "Kustomization"
+                || !value["apiVersion"].as_str().is_some_and(|it| it.starts_with("kustomize.config")),
+            "{file} is for kustomize; run `kubectl kustomize DIR | ashlar cluster apply NAME -`"
+        );
+        if value.pointer("/metadata/namespace").is_some_and(|namespace| namespace == "") {
+            value["metadata"]["namespace"] = Value::Null;
+        }
         let objects = match value["items"].as_array() {
             Some(items) if value["kind"].as_str().is_some_and(|kind| kind.ends_with("List")) => items.clone(),
             _ => vec![value],
         };
         let place = format!("{file}:{}", referenced.line());
-        let objects = objects.into_iter().filter(|object| !object.is_null());
-        documents.extend(objects.map(|object| Document { place: place.clone(), object }));
+        for object in objects.into_iter().filter(|object| !object.is_null()) {
+            if is_for_another_occasion(&object) {
+                note(&format!("{place}: leaving out a Helm hook that is not for an install or an upgrade"));
+            } else {
+                documents.push(Document { place: place.clone(), object });
+            }
+        }
     }
     Ok(documents)
 }
 
-/// `path` is a folder, or one file.
+fn read_input() -> Result<Vec<Document>> {
+    let mut bytes = Vec::new();
+    std::io::stdin().take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= MAX_SIZE, "a bundle holds at most {} MiB; split it", MAX_SIZE >> 20);
+    let documents = parse(INPUT, &decode(&bytes).with_context(|| format!("{INPUT} is not text"))?)?;
+    // A program that failed has printed nothing, and that must not delete all that the bundle made.
+    ensure!(!documents.is_empty(), "{INPUT} has no objects; to delete a bundle, use --remove");
+    Ok(documents)
+}
+
+/// `path` is a folder, one file, or "-".
 pub fn read(path: &Path) -> Result<Vec<Document>> {
+    if path == "-" {
+        return read_input();
+    }
     let mut paths = Vec::new();
     if path.is_file() {
         paths.push(path.into())

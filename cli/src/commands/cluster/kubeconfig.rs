@@ -9,7 +9,7 @@ use ashlar_api::access::date;
 use ashlar_api::v1::{KubeconfigId, KubeconfigOrder, KubeconfigRecord, NodeEntry, Nothing};
 use ashlar_client::Cluster;
 use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
-use ashlar_formats::kubernetes::{API_PORT, SERVER_NAME};
+use ashlar_formats::kubernetes::{self, API_PORT, SERVER_NAME};
 use ashlar_formats::units::Span;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
@@ -28,7 +28,8 @@ pub struct Kubeconfig {
     /// How long it works. It never outlasts the certificate that you ask with
     #[arg(long, default_value = "30d", value_name = "TIME")]
     valid_for: Span,
-    /// The API's URL, if it is behind a balancer of yours. Otherwise each controller gets a context
+    /// The API's URL, if it is behind a balancer of yours. Otherwise it uses kubernetes.api_address, and
+    /// each controller gets a context
     #[arg(long, value_name = "URL")]
     server: Option<String>,
     /// Write it to this file, which only you can read
@@ -123,6 +124,15 @@ impl Kubeconfig {
             .into_iter()
             .map(|(name, at)| (name, format!("https://{at}")))
             .collect();
+        let settings = cluster.call(async |mut client| client.get_settings(Nothing {}).await).await?;
+        // A local VM's network is reached only through ports of its own.
+        if let Some(address) = kubernetes::Settings::stored(&settings.values).api_address
+            && let Some((name, url)) = servers.first()
+            && !url.starts_with("https://127.0.0.1:")
+        {
+            let image = name.split('@').next().unwrap_or_default();
+            servers.insert(0, (format!("{image}@{address}"), format!("https://{address}:{API_PORT}")));
+        }
         let (first, _) = servers.first().cloned().with_context(|| {
             format!("no {KUBERNETES_CONTROLLER} is up; include the layer \"kubernetes\", and give a consensus member that role")
         })?;

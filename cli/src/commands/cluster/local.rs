@@ -14,6 +14,7 @@ use ashlar_formats::kubernetes;
 use ashlar_formats::text::counted;
 use ashlar_formats::units::{ByteSize, GIB, Span};
 use ashlar_image_builder::manifest::Plan;
+use ashlar_vm::console::{self, Event};
 use ashlar_vm::store::{self, Stored};
 use ashlar_vm::switch::{PORTS, Switch};
 use ipnet::Ipv4Net;
@@ -30,6 +31,9 @@ pub struct Up {
     /// How many nodes. The first bootstraps the cluster; the others join with no role
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(PORTS)))]
     nodes: u8,
+    /// Roles for the first node, when it is made. With `--nodes 1`, kubernetes-worker gives a whole Kubernetes
+    #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
+    roles: Vec<String>,
     /// Virtual CPUs of each [default: 2, or 1 if a QEMU before 8.1 emulates them]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=255))]
     cpus: Option<u32>,
@@ -79,6 +83,16 @@ fn existing(context: &Context) -> Result<(Switch, Vec<Stored>)> {
     Ok((Switch::named(&name)?, vms))
 }
 
+/// What the VM's console last said that it waits for, unless it has been ready since.
+fn phase(vm: &str) -> Option<String> {
+    let text = console::whole(&Stored::named(vm).ok()?.folder);
+    text.lines().rev().filter_map(console::event).find_map(|event| match event {
+        Event::Waiting(what) | Event::Failed(what) => Some(Some(what.to_owned())),
+        Event::Ready => Some(None),
+        _ => None,
+    })?
+}
+
 impl Up {
     fn power_on(
         &self,
@@ -105,6 +119,13 @@ impl Up {
     fn draft(&self, context: &Context, vm: &Stored) -> Result<Draft> {
         let mut draft = Draft::read(&context.dir, self.node_config.as_deref())?;
         draft.table.insert("hostname".into(), vm.name.replace('_', "-").into());
+        if !self.roles.is_empty() {
+            let roles = draft.table.entry("roles").or_insert_with(|| toml::value::Array::new().into());
+            let roles = roles.as_array_mut().context("roles is not a list")?;
+            let new: Vec<_> =
+                self.roles.iter().map(|role| role.as_str().into()).filter(|it| !roles.contains(it)).collect();
+            roles.extend(new);
+        }
         Ok(draft)
     }
 
@@ -118,6 +139,10 @@ impl Up {
                 new.push(vm);
             }
         }
+        ensure!(
+            vms.is_empty() || self.roles.is_empty(),
+            "the cluster exists; give it roles with `ashlar cluster role add`"
+        );
         switch.start(self.subnet, self.offline)?;
         if vms.is_empty() {
             ensure!(
@@ -170,7 +195,8 @@ impl Up {
 
     async fn wait_until_up(&self, cluster: &mut Cluster, vms: &[String]) -> Result<()> {
         note(&format!("Waiting for {} to be up", vms.join(", ")));
-        let deadline = Instant::now() + self.timeout.0;
+        let (deadline, mut said, mut pause) =
+            (Instant::now() + self.timeout.0, None, Duration::from_millis(250));
         let is_up = |node: &NodeEntry, id: &str| {
             let is_ready = |record: &ashlar_api::v1::NodeRecord| {
                 let runs_all = |report: &Report| {
@@ -189,9 +215,16 @@ impl Up {
                 };
                 vms.iter().find(is_late)
             });
+            if let Ok(Some(vm)) = late
+                && let Some(phase) = phase(vm).filter(|phase| said.as_ref() != Some(phase))
+            {
+                note(&format!("Waiting for {vm}: {}", said.insert(phase)));
+            }
+            // Each look costs a slow node time that it needs for starting.
+            pause = (2 * pause).min(Duration::from_secs(3));
             match late {
                 Ok(None) => return Ok(()),
-                _ if Instant::now() < deadline => sleep(Duration::from_millis(500)).await,
+                _ if Instant::now() < deadline => sleep(pause).await,
                 Ok(Some(vm)) => {
                     anyhow::bail!("{vm} is not up after {}; see `ashlar vm console {vm}`", self.timeout)
                 }

@@ -2,27 +2,22 @@
 
 mod backup;
 mod bundles;
-
+mod config;
 mod departure;
 mod documents;
 mod enrol;
-
 mod kubeconfig;
-
 mod local;
 mod restore;
-
 mod secret;
 mod show;
 mod update;
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result};
 use ashlar_api::v1::node_change::Change as NodeRequest;
-use ashlar_api::v1::{Labels, Names, Nothing, Settings};
-use ashlar_client::Cluster;
+use ashlar_api::v1::{Labels, Names};
 use ashlar_client::cluster::locate;
 use ashlar_client::known::Known;
 use clap::Subcommand;
@@ -75,7 +70,7 @@ enum Action {
     Label(Label),
     /// Show or change the cluster's settings
     #[command(subcommand)]
-    Config(Config),
+    Config(config::Config),
     /// Set, list or remove the secrets that services are given
     #[command(subcommand)]
     Secret(secret::Secret),
@@ -143,17 +138,6 @@ enum Label {
     },
 }
 
-#[derive(Subcommand)]
-enum Config {
-    /// Print all settings, or one value
-    Get { key: Option<String> },
-    /// Change settings, all or none. The value - is read from standard input, which suits passwords
-    Set {
-        #[arg(required = true, value_name = "KEY=VALUE", value_parser = pair)]
-        values: Vec<(String, String)>,
-    },
-}
-
 fn pair(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').context("write KEY=VALUE")?;
     Ok((key.trim().into(), value.trim().into()))
@@ -201,7 +185,7 @@ async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
         }
         Action::Secret(secret) => return secret.run(context, open().await?).await,
         Action::Bundles => return bundles::bundles(context, open().await?).await,
-        Action::Config(config) => return configure(context, open().await?, config).await,
+        Action::Config(config) => return config.run(context, open().await?).await,
         Action::Role(Role::Add { node, names }) => (node, NodeRequest::AddRoles(Names { names })),
 
         Action::Label(Label::Set { node, labels }) => {
@@ -210,38 +194,4 @@ async fn act(context: &Context, Call { reach, action }: Call) -> Result<()> {
         Action::Label(Label::Remove { node, names }) => (node, NodeRequest::RemoveLabels(Names { names })),
     };
     terminal::done(context, &open().await?.change(&node, request).await?)
-}
-
-async fn configure(context: &Context, mut cluster: Cluster, config: Config) -> Result<()> {
-    let key = match config {
-        Config::Get { key } => key,
-        Config::Set { mut values } => {
-            for (key, value) in values.iter_mut().filter(|(_, value)| value == "-") {
-                let line = std::io::stdin().lines().next().transpose()?;
-                *value = line.with_context(|| format!("standard input has no line for {key}"))?;
-            }
-            if values.iter().any(|(key, _)| key.to_ascii_lowercase().contains("credentials")) {
-                cluster.require_confirmed()?;
-            }
-            let settings = Settings { values: values.into_iter().collect() };
-            return terminal::done(
-                context,
-                &cluster
-                    .write(settings, async |mut client, settings| client.set_settings(settings).await)
-                    .await?,
-            );
-        }
-    };
-    let values: BTreeMap<_, _> =
-        cluster.call(async |mut client| client.get_settings(Nothing {}).await).await?.values;
-    let known = || values.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
-    let one = key.map(|key| {
-        values.get(&key).with_context(|| format!("there is no setting {key:?}; there are {}", known()))
-    });
-    match (one.transpose()?, context.json) {
-        (Some(value), true) => terminal::json(value),
-        (Some(value), false) => terminal::line(value),
-        (None, true) => terminal::json(&values),
-        (None, false) => values.iter().try_for_each(|(key, value)| terminal::line(&format!("{key}={value}"))),
-    }
 }

@@ -42,6 +42,8 @@ struct Shown {
     running_roles: Vec<String>,
     available_roles: Vec<String>,
     labels: BTreeMap<String, String>,
+    /// The claims of the local volumes that it holds for Kubernetes.
+    volumes: Vec<String>,
     /// "leader", "voter", "learner", or "waiting" for a seat.
     consensus: Option<&'static str>,
     image: String,
@@ -85,6 +87,7 @@ impl From<&NodeEntry> for Shown {
             running_roles: report.roles,
             available_roles: report.available_roles,
             labels: node.labels,
+            volumes: node.volumes,
             image: report.image,
             version: report.version,
             problems: [report.problems, node.label_collisions, Vec::from_iter(draining)].concat(),
@@ -191,7 +194,11 @@ pub fn describe(context: &Context, entry: &NodeEntry) -> Result<()> {
         ("Ticket", node.ticket.clone()),
     ];
     let problems = node.problems.iter().map(|problem| ("Problem", problem.clone()));
-    table(["Node", &node.id], rows.into_iter().chain(problems).map(|(name, value)| [name.into(), value]))
+    let volumes = node.volumes.iter().map(|claim| ("Volume", claim.clone()));
+    table(
+        ["Node", &node.id],
+        rows.into_iter().chain(volumes).chain(problems).map(|(name, value)| [name.into(), value]),
+    )
 }
 
 pub async fn events(context: &Context, mut cluster: Cluster, count: u32) -> Result<()> {

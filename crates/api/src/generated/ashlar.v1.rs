@@ -49,6 +49,34 @@ pub struct KubernetesCredentials {
     #[prost(string, tag = "5")]
     pub occasion: ::prost::alloc::string::String,
 }
+/// Settings that only a few nodes have, until those have shown that they work.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Trial {
+    #[prost(uint64, tag = "1")]
+    pub number: u64,
+    #[prost(btree_map = "string, string", tag = "2")]
+    pub values: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    #[prost(string, repeated, tag = "3")]
+    pub nodes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Seconds since 1970.
+    #[prost(uint64, tag = "4")]
+    pub since: u64,
+    /// Why they were undone. Empty while the trial lasts.
+    #[prost(string, tag = "5")]
+    pub failure: ::prost::alloc::string::String,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Verdict {
+    /// The number of the Trial.
+    #[prost(uint64, tag = "1")]
+    pub trial: u64,
+    /// Empty if every program that was restarted is healthy.
+    #[prost(string, tag = "2")]
+    pub failure: ::prost::alloc::string::String,
+}
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct KubeconfigOrder {
     #[prost(uint64, tag = "1")]
@@ -146,6 +174,12 @@ pub struct BundleStatus {
     /// Every object that it may have made.
     #[prost(message, repeated, tag = "6")]
     pub inventory: ::prost::alloc::vec::Vec<ObjectName>,
+    /// A digest of each Job that has been started, by NAMESPACE/NAME.
+    #[prost(btree_map = "string, string", tag = "7")]
+    pub jobs: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct BundleEntry {
@@ -383,6 +417,9 @@ pub struct NodeRecord {
     /// Of a decommissioned node.
     #[prost(bool, tag = "15")]
     pub wipe_disks: bool,
+    /// The local volumes that it holds for Kubernetes: each by its claim, as NAMESPACE/NAME, or else by its own name.
+    #[prost(string, repeated, tag = "16")]
+    pub volumes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Drain {
@@ -427,6 +464,17 @@ pub struct Report {
     /// It was decommissioned, and has destroyed its state.
     #[prost(bool, tag = "12")]
     pub wiped: bool,
+    /// The version of etcd in its image, if that is known.
+    #[prost(string, optional, tag = "13")]
+    pub etcd: ::core::option::Option<::prost::alloc::string::String>,
+    /// Its version tries settings, and as a controller lets workers read network policies.
+    #[prost(bool, tag = "14")]
+    pub tries_settings: bool,
+    /// How the last settings that it was given on trial have fared.
+    #[prost(message, optional, tag = "15")]
+    pub verdict: ::core::option::Option<Verdict>,
+    #[prost(bool, tag = "16")]
+    pub has_gvisor: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Seat {
@@ -478,6 +526,9 @@ pub struct NodeChange {
     /// Whether a decommissioned node erases its data disks. One that has any needs this.
     #[prost(bool, optional, tag = "11")]
     pub wipe_disks: ::core::option::Option<bool>,
+    /// A worker leaves only if all of its volumes are named here.
+    #[prost(string, repeated, tag = "12")]
+    pub give_up_volumes: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     #[prost(oneof = "node_change::Change", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
     pub change: ::core::option::Option<node_change::Change>,
 }
@@ -603,6 +654,9 @@ pub struct Settings {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    /// From GetSettings only, and without its values.
+    #[prost(message, optional, tag = "2")]
+    pub trial: ::core::option::Option<Trial>,
 }
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct EventQuery {
@@ -683,6 +737,9 @@ pub struct Entry {
     pub pod_subnet: u32,
     #[prost(bytes = "vec", tag = "6")]
     pub tunnel_key: ::prost::alloc::vec::Vec<u8>,
+    /// It is a controller that lets workers read network policies.
+    #[prost(bool, tag = "7")]
+    pub serves_policies: bool,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Directory {
@@ -700,6 +757,7 @@ pub struct Charter {
     pub etcd_authority_key: ::prost::alloc::vec::Vec<u8>,
     #[prost(uint64, tag = "3")]
     pub election_timeout_ms: u64,
+    /// 0 if it follows the disk.
     #[prost(uint64, tag = "4")]
     pub quota: u64,
     #[prost(message, optional, tag = "5")]
@@ -746,6 +804,9 @@ pub struct Assignment {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    /// Present if its settings are on trial. Its values are those that the other nodes have.
+    #[prost(message, optional, tag = "12")]
+    pub trial: ::core::option::Option<Trial>,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Heartbeats {

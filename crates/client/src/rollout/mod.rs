@@ -115,6 +115,7 @@ impl Rollout {
                 status: &status,
                 owners: &[],
                 offers: self.header.offers.as_ref(),
+                etcd: impact::Etcd::Version(node.report.as_ref().and_then(|report| report.etcd.as_deref())),
                 accept_unhealthy: &BTreeSet::new(),
             };
             let named = |effect: Effect| Effect { what: format!("{}: {}", node.id, effect.what), ..effect };

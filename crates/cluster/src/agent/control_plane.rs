@@ -18,7 +18,7 @@ use ashlar_api::v1::{Assignment, Charter, NodeRecord, NodeState, SavedMembership
 use ashlar_disk::files::replace_private;
 use ashlar_formats::cluster::{CONSENSUS_MEMBER, CURATOR_PORT, node_id};
 use ashlar_formats::image::{ROLE_MANAGER_PATH, Trust};
-use ashlar_formats::service::{Health, Role, ServiceSpec};
+use ashlar_formats::service::{Health, LAST_TO_BE_KILLED, Role, ServiceSpec};
 use ashlar_formats::signed::PublicKey;
 use ed25519_dalek::SigningKey;
 use sha2::{Digest, Sha256};
@@ -32,6 +32,8 @@ pub const DATA_PREFIX: &str = "member-";
 /// Before the name of data that a restore has replaced.
 pub const SET_ASIDE: &str = "set-aside-";
 const RESTORED: &str = "--initial-cluster-token=restored-";
+/// The quota that the cluster was founded with.
+const QUOTA_VARIABLE: &str = "ASHLAR_QUOTA";
 /// Variables, and the files that the launcher makes of them.
 const PEM_FILES: [(&str, &str); 3] =
     [("ASHLAR_CA", "ca.pem"), ("ASHLAR_CERTIFICATE", "certificate.pem"), ("ASHLAR_KEY", "key.pem")];
@@ -67,13 +69,15 @@ pub fn role(
         env,
         // Listening is all that a node can see to by itself. Quorum is the cluster's health, not the node's.
         health: Some(Health { tcp: Some(port), ..Health::default() }),
+        oom_score_adjust: Some(LAST_TO_BE_KILLED),
         ..ServiceSpec::default()
     };
     let arguments =
         [vec![etcd::SERVICE.into(), "/usr/bin/etcd".into()], etcd_flags(&id, seat, charter, listen, clients)]
             .concat();
     let env = pems.map(|((variable, _), pem)| (variable.into(), pem)).chain(super::restore::variables(seat));
-    let etcd = service(arguments, env.collect(), PEER_PORT);
+    let mut etcd = service(arguments, env.collect(), PEER_PORT);
+    etcd.env.insert(QUOTA_VARIABLE.into(), charter.quota.to_string());
 
     let founder = (seat.member_id == 0).then(|| NodeRecord {
         id: id.clone(),
@@ -130,7 +134,8 @@ fn etcd_flags(id: &str, seat: &Seat, charter: &Charter, listen: IpAddr, clients:
         format!("--advertise-client-urls=https://{clients}"),
         format!("--election-timeout={}", charter.election_timeout_ms),
         format!("--heartbeat-interval={}", charter.election_timeout_ms / 10),
-        format!("--quota-backend-bytes={}", charter.quota),
+        // With no listener of its own for HTTP, etcd serves gRPC through Go's HTTP server, at a far higher cost.
+        "--listen-client-http-urls=unixs://http:0".into(),
         // A peer is known by its certificate. Where it calls from is no longer what the others last heard.
         "--experimental-peer-skip-client-san-verification".into(),
         // Kubernetes has a certificate from the same authority.
@@ -171,7 +176,9 @@ pub fn launch_etcd(arguments: &[String]) -> Result<Infallible> {
         }
         etcd.env_remove(variable);
     }
-    Err(etcd.args(flags).exec()).with_context(|| format!("cannot start {program}"))
+    let limit = etcd::quota::file_limit(Path::new("."), env::var(QUOTA_VARIABLE)?.parse()?)?;
+    Err(etcd.arg(format!("--quota-backend-bytes={limit}")).args(flags).exec())
+        .with_context(|| format!("cannot start {program}"))
 }
 
 /// Notes that a restore is taking the node's seat, so that its data is set aside instead of deleted.

@@ -26,12 +26,16 @@ fn occasion(saved: &SavedMembership, id: &str) -> Option<String> {
     let [controls, works] =
         [KUBERNETES_CONTROLLER, WORKER].map(|role| assignment.roles.iter().any(|held| held == role));
     let values = &assignment.settings.as_ref().filter(|_| controls || works)?.values;
-    let kubernetes::Settings { domain, api_names, .. } = kubernetes::Settings::stored(values);
+    let kubernetes::Settings { domain, api_names, api_address, .. } = kubernetes::Settings::stored(values);
     let address = assignment.curators.iter().find(|entry| entry.id == id).map(|entry| &entry.address);
+    let entries = || saved.directory.iter().flat_map(|directory| &directory.entries);
+    let listed = entries().find(|entry| entry.id == id).map(|entry| &entry.address);
+    let claims = entries().filter(|entry| Some(&entry.address) == listed).count();
     Some(format!(
-        "{works} {:?} {:?}",
+        "{:?} {:?} {:?}",
+        works.then_some((listed, claims)),
         values.get("certificate_lifetime"),
-        controls.then_some((domain, api_names, address))
+        controls.then_some((domain, api_names, api_address, address))
     ))
 }
 

@@ -99,7 +99,7 @@ async fn found(agent: &Agent, bootstrap: &Bootstrap, mut roles: Vec<String>) -> 
         authority_key: generate_key()?.to_bytes().into(),
         etcd_authority_key: generate_key()?.to_bytes().into(),
         election_timeout_ms: bootstrap.election_timeout.0.as_millis().try_into()?,
-        quota: bootstrap.quota.0,
+        quota: bootstrap.quota.map_or(0, |quota| quota.0),
         // In every cluster, so that a later image can bring Kubernetes.
         kubernetes: Some(pki::generate()?),
         first_settings: bootstrap.kubernetes_settings().map_err(anyhow::Error::msg)?.given(false),

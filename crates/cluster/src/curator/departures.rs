@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use ashlar_api::v1::node_change::Change as NodeRequest;
 use ashlar_api::v1::{Disruption, Lease, Leave, NodeChange, NodeRecord};
 use ashlar_formats::cluster::CONSENSUS_MEMBER;
-use ashlar_formats::impact::{self, Departure, Impact, Membership, Quorum};
+use ashlar_formats::impact::{self, Departure, Effect, Harm, Impact, Membership, Quorum};
 
 use super::records::{Change, Edit, Records};
 use super::rules::{Ruling, find, has_role};
@@ -73,6 +73,21 @@ pub fn of_change(
         force: asked.force,
     };
     impact::assess(&impact::Change::Membership(change))
+}
+
+/// What it would do to the local volumes of `node` if that left Kubernetes.
+pub fn of_volumes(node: &NodeRecord, asked: &NodeChange) -> Option<Effect> {
+    let (id, names) = (&node.id, node.volumes.join(","));
+    let (harm, what) = match asked.change {
+        _ if names.is_empty() => return None,
+        Some(NodeRequest::Decommission(_)) => {
+            (Harm::Destroys, format!("the volume {names} on {id} would be lost"))
+        }
+        _ => (Harm::Hides, format!("no pod could reach the volume {names}, which is only on {id}")),
+    };
+    let is_meant = node.volumes.iter().all(|name| asked.give_up_volumes.contains(name));
+    let cure = format!("move the data and delete the claim, or give --give-up-volumes {names}");
+    Some(Effect { harm, what, cure: (!is_meant).then_some(cure) })
 }
 
 /// Whether a node may go down while it keeps its connection, and the change to the lease that follows.

@@ -54,6 +54,7 @@ fn check_report(report: Option<&Report>) -> Ruling<&Report> {
     let is_sound = |report: &&Report| {
         (report.address.is_empty() || report.address.parse::<IpAddr>().is_ok())
             && [0, 32].contains(&report.tunnel_key.len())
+            && report.verdict.as_ref().is_none_or(|verdict| verdict.failure.len() <= 2048)
             && report.available_roles.iter().chain(&report.roles).all(|role| is_name(role))
     };
     report.filter(is_sound).ok_or_else(|| Status::invalid_argument("the node's report is malformed"))

@@ -1,5 +1,6 @@
 //! What the curator beside etcd's leader does for the whole cluster: seats members, and keeps etcd small.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use super::etcd_members::{Situation, Step, is_settled, next_step};
 use super::records::{Change, Edit, Records};
 use super::rules::is_voter;
 use super::store::Open;
-use crate::etcd::{Etcd, FILE_LIMIT};
+use crate::etcd::{Etcd, FILE_LIMIT, quota};
 
 const PAUSE: Duration = Duration::from_millis(500);
 /// Between looks at a cluster with nothing to do.
@@ -24,6 +25,10 @@ pub const WHO: &str = "the curator";
 const WORTH_DEFRAGMENTING: i64 = 8 << 20;
 /// What must stay free beside the new file, for etcd's log.
 const SPARE_ROOM: u64 = 128 << 20;
+/// Between compactions while etcd is over its quota.
+const HURRY: Duration = Duration::from_secs(15);
+/// Between tries to make room in an etcd that is full of live data.
+const FULL_RETRY: Duration = Duration::from_secs(3600);
 /// Etcd's folder is beside the curator's own.
 const ETCD_FOLDER: &str = "../etcd";
 
@@ -32,6 +37,21 @@ pub fn plain(status: Status) -> anyhow::Error {
 }
 
 impl Curator {
+    /// Its own folder is on etcd's disk.
+    pub(super) fn file_limit(&self) -> std::io::Result<u64> {
+        quota::file_limit(Path::new("."), self.charter.quota)
+    }
+
+    fn quota(&self, records: &Records) -> Result<u64> {
+        let set = records.settings.etcd_quota.map(|quota| quota.0);
+        Ok(quota::current(self.file_limit()?, self.charter.quota, set))
+    }
+
+    /// The bytes that etcd holds, and its quota.
+    pub async fn etcd_usage(&self) -> Result<(u64, u64)> {
+        let Open { etcd, records } = self.store.current().map_err(plain)?;
+        Ok((etcd.status().await.map_err(plain)?.db_size_in_use.unsigned_abs(), self.quota(&records)?))
+    }
     /// After a pause: the latest records, if this node leads.
     async fn leading(&self) -> Option<Open> {
         sleep(PAUSE).await;
@@ -130,6 +150,8 @@ pub async fn reconcile_members(curator: Arc<Curator>) -> Result<()> {
 /// Keeps one interval of history, and lifts the stop that a full quota puts on all writes.
 pub async fn compact_and_defragment(curator: Arc<Curator>) -> Result<()> {
     let mut mark: Option<(i64, Instant)> = None;
+    // The file's size after a defragmenting that did not end the alarm, and when that was.
+    let mut still_full: Option<(i64, Instant)> = None;
     loop {
         let interval =
             curator.store.current().map_or(REST, |open| open.records.settings.compaction_interval.0);
@@ -141,14 +163,24 @@ pub async fn compact_and_defragment(curator: Arc<Curator>) -> Result<()> {
             let drop_keys = |_: &Records| Ok(Change { edits: vec![Edit::DropKeys], event: None });
             curator.store.change(WHO, drop_keys).await.map_err(plain)?;
         }
-        let revision = etcd.status().await.map_err(plain)?.header.unwrap_or_default().revision;
+        let status = etcd.status().await.map_err(plain)?;
+        let revision = status.header.unwrap_or_default().revision;
         let full = etcd.full_members().await.map_err(plain)?;
+        // What is only history does not count against the quota.
+        let is_over_quota = status.db_size_in_use.unsigned_abs() > curator.quota(records)?;
         let (marked, since) = *mark.get_or_insert((revision, Instant::now()));
-        if full.is_empty() && since.elapsed() < records.settings.compaction_interval.0 {
+        let interval = records.settings.compaction_interval.0;
+        if full.is_empty() && since.elapsed() < if is_over_quota { interval.min(HURRY) } else { interval } {
             continue;
         }
         mark = Some((revision, Instant::now()));
         etcd.compact(if full.is_empty() { marked } else { revision }).await.map_err(plain)?;
+        if let Some((size, when)) = still_full.filter(|_| !full.is_empty()) {
+            let in_use = etcd.status().await.map_err(plain)?.db_size_in_use;
+            if in_use > size - size / 20 && when.elapsed() < FULL_RETRY {
+                continue;
+            }
+        }
         // In turn, because a member serves nothing while it rewrites its file. The leader goes last.
         let order = DefragmentOrder { always: !full.is_empty() };
         let serving = curator.survey(&open).await.members;
@@ -172,7 +204,15 @@ pub async fn compact_and_defragment(curator: Arc<Curator>) -> Result<()> {
             etcd.clear_full(*member).await.map_err(plain)?;
         }
         if !full.is_empty() {
-            log::warn!("etcd had reached its quota; its history is dropped, and it takes writes again");
+            let size = etcd.status().await.map_err(plain)?.db_size;
+            still_full = (size > status.db_size - status.db_size / 10).then(|| (size, Instant::now()));
+            match still_full {
+                Some(_) => log::error!(
+                    "etcd is full of live data, {}; delete objects in Kubernetes, or give the members larger disks",
+                    ByteSize(size.unsigned_abs())
+                ),
+                None => log::warn!("etcd was full; its history is dropped, and it takes writes again"),
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use ashlar_api::prost::Message;
 use ashlar_api::v1::{
     self, Bundle, BundleStatus, Directory, Entry, Head, KubeconfigRecord, Lease, NodeRecord, NodeState,
-    SecretRecord, Ticket, Turn,
+    SecretRecord, Ticket, Trial, Turn,
 };
 use ashlar_formats::cluster::{KUBERNETES_CONTROLLER, Settings, begins_id};
 use ashlar_formats::kubernetes;
@@ -44,6 +44,8 @@ pub struct Records {
     pub secrets: Arc<BTreeMap<String, SecretRecord>>,
     pub revocations: Arc<Revocations>,
     pub turn: Option<Turn>,
+    /// The last change of Kubernetes's settings, while it is on trial or if it was undone.
+    pub trial: Option<Arc<Trial>>,
     /// The first release put the cluster's keys in etcd.
     pub holds_keys: bool,
     curators: OnceLock<Vec<Entry>>,
@@ -71,6 +73,7 @@ pub enum Edit {
     /// A certificate's name, and the signed document.
     Revocation(String, String),
     Turn(Option<Turn>),
+    Trial(Option<Trial>),
 }
 
 /// Edits that are made together or not at all.
@@ -103,13 +106,13 @@ impl Edit {
             Self::Settings(settings) => vec![at(
                 "cluster",
                 "settings",
-                Some(v1::Settings { values: settings.values() }.encode_to_vec()),
+                Some(v1::Settings { values: settings.values(), trial: None }.encode_to_vec()),
             )],
             Self::Kubernetes(settings) => {
                 vec![at(
                     "cluster",
                     "kubernetes",
-                    Some(v1::Settings { values: settings.given(true) }.encode_to_vec()),
+                    Some(v1::Settings { values: settings.given(true), trial: None }.encode_to_vec()),
                 )]
             }
             Self::Bundle(bundle) => vec![at("bundles", &bundle.name, Some(bundle.encode_to_vec()))],
@@ -125,6 +128,7 @@ impl Edit {
             Self::DropSecret(name) => vec![at("secrets", name, None)],
             Self::Revocation(name, signed) => vec![at("revocations", name, Some(signed.clone().into()))],
             Self::Turn(turn) => vec![at("cluster", "turn", turn.as_ref().map(Turn::encode_to_vec))],
+            Self::Trial(trial) => vec![at("cluster", "trial", trial.as_ref().map(Trial::encode_to_vec))],
             Self::DropKeys => vec![at("cluster", "charter", None)],
         }
     }
@@ -172,6 +176,7 @@ impl Records {
             (("bundle-statuses", name), None) => drop(self.bundle_statuses.remove(name)),
             (("cluster", "lease"), value) => self.lease = value.map(Lease::decode).transpose()?,
             (("cluster", "turn"), value) => self.turn = value.map(Turn::decode).transpose()?,
+            (("cluster", "trial"), value) => self.trial = value.map(Trial::decode).transpose()?.map(Arc::new),
             (("revocations", name), Some(value)) => {
                 drop(Arc::make_mut(&mut self.revocations).insert(name.into(), str::from_utf8(value)?.into()))
             }
@@ -236,6 +241,8 @@ impl Records {
                     address: address_of(node).into(),
                     hostname: if is_own { name } else { String::new() },
                     controller: is_voter(node) && has_role(node, KUBERNETES_CONTROLLER),
+                    serves_policies: has_role(node, KUBERNETES_CONTROLLER)
+                        && node.report.as_ref().is_some_and(|report| report.tries_settings),
                     pod_subnet: node.pod_subnet,
                     tunnel_key: tunnel_key.filter(|_| has_tunnel).cloned().unwrap_or_default(),
                 }

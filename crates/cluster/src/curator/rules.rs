@@ -15,6 +15,7 @@ use ashlar_formats::signed::PublicKey;
 
 use super::departures::{self, Facts};
 use super::kubernetes::rules::{self as kubernetes, check_room, is_worker};
+use super::kubernetes::trials;
 use super::records::{Change, Edit, Records, hostname_of};
 
 /// More voters only make etcd slower.
@@ -81,12 +82,19 @@ pub fn check_roles(records: &Records, node: &NodeRecord, added: &[String]) -> Ru
     if added.is_empty() { Ok(()) } else { check_room(records, node) }
 }
 
-pub fn change_settings(records: &Records, values: &BTreeMap<String, String>) -> Ruling<Change> {
+/// `running` has the nodes that could try them.
+pub fn change_settings(
+    records: &Records,
+    values: &BTreeMap<String, String>,
+    running: &BTreeSet<String>,
+    now: u64,
+) -> Ruling<Change> {
     let (theirs, ours) =
         values.clone().into_iter().partition(|(key, _)| key.to_ascii_lowercase().starts_with(PREFIX));
     let (own, kubernetes) =
         (records.settings.changed(&ours).or_else(refuse)?, kubernetes::change_settings(records, &theirs)?);
-    let (old, new) = (records.kubernetes.given(true), kubernetes.given(true));
+    let old = records.running_trial().map_or_else(|| records.kubernetes.given(true), |it| it.values.clone());
+    let new = kubernetes.given(true);
     let mut changed = own.values();
     changed.retain(|key, value| records.settings.values()[key] != *value);
     let shown = kubernetes.shown();
@@ -96,8 +104,11 @@ pub fn change_settings(records: &Records, values: &BTreeMap<String, String>) -> 
         return Ok(Change::default());
     }
     let changed: Vec<_> = changed.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let edits = vec![Edit::Settings(own), Edit::Kubernetes(kubernetes.into())];
-    Ok(Change { edits, event: Some(format!("set {}", changed.join(", "))) })
+    let (mut edits, nodes) =
+        if old == new { Default::default() } else { trials::begin(records, kubernetes, running, now) };
+    edits.push(Edit::Settings(own));
+    let first = if nodes.is_empty() { String::new() } else { format!(", first on {}", nodes.join(" and ")) };
+    Ok(Change { edits, event: Some(format!("set {}{first}", changed.join(", "))) })
 }
 
 pub fn change_node(records: &Records, asked: &NodeChange, facts: &Facts) -> Ruling<Change> {
@@ -186,7 +197,12 @@ pub fn assess(records: &Records, asked: &NodeChange, facts: &Facts) -> Ruling<(C
         node.drain = (is_worker(before) && !has_role(&node, WORKER))
             .then(|| Drain { leaving: true, ..Drain::default() });
     }
-    let impact = departures::of_change(records, before, &node, asked, facts);
+    let mut impact = departures::of_change(records, before, &node, asked, facts);
+    let is_for_good = matches!(request, NodeRequest::Decommission(_) | NodeRequest::Delete(_));
+    if is_for_good || has_role(before, WORKER) && !has_role(&node, WORKER) {
+        impact.effects.extend(departures::of_volumes(before, asked));
+    }
+    node.volumes.retain(|_| !is_for_good);
     let change = match request {
         // It would at once be cut off from the others, while etcd still counted on its vote.
         NodeRequest::Delete(_) if before.seat.is_some() && facts.quorum.serving.contains(id) => {
@@ -249,7 +265,7 @@ pub mod tests {
             node: name.into(),
             change: Some(request.clone()),
             wipe_disks: Some(false),
-            force: false,
+            ..NodeChange::default()
         };
         change_node(records, &asked, &facts)
     }
@@ -294,6 +310,29 @@ pub mod tests {
             try_change(&cluster(3), &id(2), &NodeRequest::Delete(Nothing {}), &alive).is_ok(),
             "a dead member can go"
         );
+    }
+
+    #[test]
+    fn a_worker_leaves_only_if_each_of_its_volumes_is_given_up_by_name() {
+        let mut records = cluster(1);
+        let mut node = NodeRecord::clone(&records.nodes[&id(4)]);
+        (node.roles, node.volumes) = (vec![WORKER.into()], vec!["shop/a".into(), "shop/b".into()]);
+        records.apply(&Change::node(node, String::new()));
+        let remove = NodeRequest::RemoveRoles(Names { names: vec![WORKER.into()] });
+        for request in [remove, NodeRequest::Decommission(Nothing {}), NodeRequest::Delete(Nothing {})] {
+            let ask = |names: &[&str]| {
+                let asked = NodeChange {
+                    node: id(4),
+                    change: Some(request.clone()),
+                    wipe_disks: Some(false),
+                    force: true,
+                    give_up_volumes: names.iter().map(ToString::to_string).collect(),
+                };
+                change_node(&records, &asked, &Facts::default())
+            };
+            assert!(ask(&["shop/a"]).unwrap_err().message().contains("--give-up-volumes shop/a,shop/b"));
+            assert!(ask(&["shop/a", "shop/b"]).is_ok());
+        }
     }
 
     proptest! {

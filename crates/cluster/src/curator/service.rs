@@ -9,11 +9,11 @@ use ashlar_api::tonic::{self, Request, Response, Status, Streaming};
 use ashlar_api::v1::node_change::Change as NodeRequest;
 use ashlar_api::v1::{self, Assignment, NodeState, Nothing, cluster_server, membership_server, peer_server};
 use ashlar_api::{RELAY_CALL, RELAY_NODE, REQUEST_ID};
-use ashlar_formats::cluster::{begins_id, node_id};
+use ashlar_formats::cluster::{QUOTAS, begins_id, node_id};
 use ashlar_formats::impact::Departure;
-use ashlar_formats::kubernetes::WORKER;
+use ashlar_formats::kubernetes::{self, WORKER};
 use ashlar_formats::signed::PublicKey;
-use ashlar_formats::units::as_u32;
+use ashlar_formats::units::{ByteSize, as_u32};
 use futures_util::stream::{self, BoxStream, StreamExt};
 
 use super::departures::{self, Facts};
@@ -23,6 +23,7 @@ use super::records::{Change, Records, address_of};
 use super::rules::{self, Ruling};
 use super::store::closed;
 use super::{Curator, backup, enrolment, leader, now, secrets, turns};
+use crate::etcd::quota;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -87,15 +88,21 @@ impl Service {
         let node = enrolment::approved(records, key)?;
         let (mut roles, mut values) = (node.roles.clone(), records.settings.values());
         roles.extend((is_worker(node) && !rules::has_role(node, WORKER)).then(|| WORKER.into()));
-        values.extend(records.kubernetes.given(is_worker(node)));
+        values.extend(records.settings_of(&node.id).given(is_worker(node)));
+        let settled = |trial: &v1::Trial| v1::Trial {
+            number: trial.number,
+            values: records.kubernetes.given(is_worker(node)),
+            ..v1::Trial::default()
+        };
         Ok(Assignment {
+            trial: records.trial_on(&node.id).map(settled),
             secrets: secrets::for_roles(&self.0.charter, records, &roles),
             roles,
             pod_subnet: node.pod_subnet,
             seat: node.seat.clone(),
             charter: node.seat.as_ref().map(|_| self.0.charter.clone()),
             curators: records.curators().into(),
-            settings: Some(v1::Settings { values }),
+            settings: Some(v1::Settings { values, trial: None }),
             // Not before it has left etcd, which may still count on its vote, nor before its pods have moved.
             wipe: node.state() == NodeState::Decommissioned && node.seat.is_none() && !is_worker(node),
             wipe_disks: node.wipe_disks,
@@ -157,16 +164,33 @@ impl cluster_server::Cluster for Service {
 
     async fn get_settings(&self, _: Request<Nothing>) -> Answer<v1::Settings> {
         let records = self.0.store.latest().await?.records;
-        let (mut values, given) = (records.settings.values(), records.kubernetes.given(true));
+        let mut values = records.settings.values();
+        let is_set = ![kubernetes::Settings::default(), kubernetes::Settings::founding()]
+            .contains(&records.kubernetes);
         let can_work = |report: &v1::Report| report.available_roles.iter().any(|role| role == WORKER);
-        if !given.is_empty() || records.nodes.values().flat_map(|node| &node.report).any(can_work) {
+        if is_set || records.nodes.values().flat_map(|node| &node.report).any(can_work) {
             values.extend(records.kubernetes.shown());
         }
-        answer(v1::Settings { values })
+        let trial =
+            records.trial.as_deref().map(|trial| v1::Trial { values: Default::default(), ..trial.clone() });
+        answer(v1::Settings { values, trial })
     }
 
     async fn set_settings(&self, request: Request<v1::Settings>) -> Answer<v1::Outcome> {
-        self.change(&request, |records| rules::change_settings(records, &request.get_ref().values)).await
+        let values = &request.get_ref().values;
+        let highest = quota::highest(self.0.file_limit()?);
+        let asked = values.get("etcd_quota").and_then(|value| value.parse::<ByteSize>().ok());
+        if asked.is_some_and(|asked| asked.0 > highest && QUOTAS.contains(&asked.0)) {
+            let most = ByteSize(highest);
+            return rules::refuse(format!(
+                "etcd_quota: the disk allows at most {most}; give the members larger disks"
+            ));
+        }
+        let is_of_kubernetes =
+            values.keys().any(|key| key.to_ascii_lowercase().starts_with(kubernetes::PREFIX));
+        let facts = if is_of_kubernetes { self.0.facts().await? } else { Facts::default() };
+        self.change(&request, |records| rules::change_settings(records, values, &facts.running, facts.now))
+            .await
     }
 
     async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Answer<v1::Outcome> {
@@ -338,6 +362,7 @@ impl membership_server::Membership for Service {
                         same_node
                             && seen.settings == records.settings
                             && Arc::ptr_eq(&seen.kubernetes, &records.kubernetes)
+                            && seen.trial_on(&id) == records.trial_on(&id)
                             && Arc::ptr_eq(&seen.secrets, &records.secrets)
                             && Arc::ptr_eq(&seen.revocations, &records.revocations)
                             && seen.curators() == records.curators()

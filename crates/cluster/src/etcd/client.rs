@@ -23,6 +23,8 @@ use super::proto::{self as pb, request_op};
 use super::{Member, peer_url};
 
 const LARGEST_REPLY: usize = 256 << 20;
+/// Here Kubernetes's watch caches learn what has been compacted.
+const COMPACTED_KEY: &str = "compact_rev_key";
 /// For work that rewrites etcd's file.
 pub const FILE_LIMIT: Duration = Duration::from_secs(300);
 
@@ -49,9 +51,9 @@ async fn within<T>(
 ) -> Result<T, Status> {
     match timeout(limit, call).await {
         Ok(Ok(response)) => Ok(response.into_inner()),
-        Ok(Err(status)) if status.code() == Code::ResourceExhausted => {
-            Err(Status::unavailable("etcd is full, and the curators are making room"))
-        }
+        Ok(Err(status)) if status.code() == Code::ResourceExhausted => Err(Status::unavailable(
+            "etcd is full; the curators drop its history, and if it stays full, delete objects in Kubernetes",
+        )),
         Ok(Err(status)) => Err(Status::unavailable(format!("etcd: {}", status.message()))),
         Err(_) => Err(Status::unavailable("etcd does not answer; it may have lost its quorum")),
     }
@@ -141,7 +143,7 @@ impl Etcd {
         }
         // An API server watches the second even when it does not compact.
         for pb::RangeRequest { key, range_end } in
-            [prefix_range(&format!("{prefix}/")), key_range("compact_rev_key")]
+            [prefix_range(&format!("{prefix}/")), key_range(COMPACTED_KEY)]
         {
             let perm =
                 Some(pb::Permission { perm_type: pb::permission::Type::Readwrite.into(), key, range_end });
@@ -199,6 +201,10 @@ impl Etcd {
     }
 
     pub async fn compact(&self, revision: i64) -> Result<(), Status> {
+        let last = self.read(key_range(COMPACTED_KEY)).await?.kvs.first().map_or(0, |pair| pair.mod_revision);
+        let note = vec![(COMPACTED_KEY.into(), Some(revision.to_string().into()))];
+        // A full etcd refuses this, and must be compacted all the same.
+        let _ = self.write_if(COMPACTED_KEY, last, note).await;
         match within(FILE_LIMIT, self.kv().compact(pb::CompactionRequest { revision, physical: true })).await
         {
             Err(status) if !status.message().contains("has been compacted") => Err(status),

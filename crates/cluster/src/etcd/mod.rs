@@ -1,6 +1,7 @@
 //! A node's own etcd: where it listens, and a client for it.
 
 mod client;
+pub mod quota;
 
 pub(crate) use self::client::{Etcd, FILE_LIMIT, key_range, prefix_range};
 

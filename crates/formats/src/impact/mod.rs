@@ -3,6 +3,7 @@
 //! The node or the curator asks before it acts, so every client is covered. The command shows the same answer, and
 //! `--dry-run` stops there.
 
+mod etcd;
 mod quorum;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::quorum::{Absence, Quorum};
+use crate::cluster::CONSENSUS_MEMBER;
 use crate::node_config::{Intent, NodeConfig};
 use crate::signed::PublicKey;
 use crate::status::Status;
@@ -76,7 +78,17 @@ pub struct Update<'a> {
     /// The owner keys that the node trusts now, as far as they are known.
     pub owners: &'a [PublicKey],
     pub offers: Option<&'a Offers>,
+    pub etcd: Etcd<'a>,
     pub accept_unhealthy: &'a BTreeSet<String>,
+}
+
+/// The version of etcd that a node has before an update.
+#[derive(Clone, Copy)]
+pub enum Etcd<'a> {
+    /// None if its image does not say.
+    Version(Option<&'a str>),
+    /// The caller cannot ask, and leaves it to the node.
+    Unasked,
 }
 
 pub struct Restore<'a> {
@@ -204,7 +216,7 @@ impl Impact {
         }
     }
 
-    fn of_update(&mut self, &Update { status, owners, offers, accept_unhealthy }: &Update) {
+    fn of_update(&mut self, &Update { status, owners, offers, etcd, accept_unhealthy }: &Update) {
         if let Some(staged) = &status.update.staged {
             self.add(Harm::Destroys, format!("the staged version {staged} would be dropped"), None);
         } else if let Some(previous) = &status.update.previous {
@@ -240,6 +252,14 @@ impl Impact {
                 what,
                 Some("take that role from the node first, or put it back in the image"),
             );
+        }
+        if let (Etcd::Version(from), Some(to)) = (etcd, &offers.etcd)
+            && status.roles.iter().any(|role| role == CONSENSUS_MEMBER)
+            && let Some(cure) = etcd::detour(from, to)
+        {
+            let what =
+                format!("its etcd {to} would not start on the data of {}", from.unwrap_or("the node's"));
+            self.add(Harm::LosesQuorum, what, Some(&cure));
         }
         let exists = |name: &String| {
             status.services.contains_key(name)

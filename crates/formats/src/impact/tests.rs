@@ -62,7 +62,8 @@ fn an_update_keeps_an_owner_and_every_running_role() {
             ..Offers::default()
         };
         let (owners, accept_unhealthy) = (&[PublicKey([1; 32])], &names(accepted));
-        let change = Update { status: &status, owners, offers: Some(&offers), accept_unhealthy };
+        let change =
+            Update { status: &status, owners, offers: Some(&offers), etcd: Etcd::Unasked, accept_unhealthy };
         assert_eq!(harms(&Change::Update(change)), expected);
     }
 }
@@ -88,8 +89,13 @@ fn a_firewall_is_not_lost_to_a_forgetful_config_or_to_an_image_without_its_layer
     status.config.needs_layers = names("firewall");
     for (layers, expected) in [(Some("base firewall"), ""), (Some("base"), "Ignores!"), (None, "Ignores!")] {
         let offers = layers.map(|layers| Offers { layers: names(layers), ..Offers::default() });
-        let change =
-            Update { status: &status, owners: &[], offers: offers.as_ref(), accept_unhealthy: &names("") };
+        let change = Update {
+            status: &status,
+            owners: &[],
+            offers: offers.as_ref(),
+            etcd: Etcd::Unasked,
+            accept_unhealthy: &names(""),
+        };
         assert_eq!(harms(&Change::Update(change)), expected);
     }
 }

@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub use self::version::compare_versions;
+pub use self::version::{compare_versions, version_numbers};
 use crate::channel::ChannelStatus;
 use crate::release::Blob;
 use crate::signed::{self, Document, Envelope, PublicKey};
@@ -59,6 +59,9 @@ pub struct Offers {
     /// Each with the names of its services.
     pub roles: BTreeMap<String, BTreeSet<String>>,
     pub layers: BTreeSet<String>,
+    /// The version of etcd, if there is one and it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd: Option<String>,
 }
 
 /// What a version on trial must show to be kept.

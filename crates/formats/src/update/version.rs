@@ -2,6 +2,14 @@
 
 use std::cmp::Ordering;
 
+/// The major, minor and patch numbers of a program's version, such as "v3.5.16" or Debian's "1:1.7.24~ds1-6".
+pub fn version_numbers(version: &str) -> Option<[u32; 3]> {
+    let upstream = version.split_once(':').map_or(version, |(_, rest)| rest).trim_start_matches('v');
+    let end = upstream.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(upstream.len());
+    let mut numbers = upstream[..end].split('.').map(|number| number.parse().ok());
+    Some([numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)])
+}
+
 /// In the order in which they sort.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Part<'a> {

@@ -1,9 +1,10 @@
 //! Applies bundles, prunes what has left them, and looks for drift.
 //!
 //! An object is written into its bundle's inventory before it is applied, and taken out only once it is gone, so
-//! whoever is elected next finishes the work. It has drifted if applying it again would change it.
+//! whoever is elected next finishes the work. It has drifted if applying it again would change it. A Job never has:
+//! it is started once for each version of its document.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,6 +14,7 @@ use ashlar_cluster::curator::kubernetes::{holds_data, is_among};
 use ashlar_cluster::curator::{Change, Curator, Edit, Records, WHO, plain};
 use ashlar_formats::text::printable;
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
 use crate::client::{Client, Error, Method, escaped, items, text};
@@ -21,13 +23,18 @@ const RETRY_AFTER: Duration = Duration::from_secs(5);
 const REASON_LENGTH: usize = 400;
 /// How often, a second apart, a kind is looked for after its CRD was applied.
 const KIND_TRIES: u32 = 15;
+/// On a Job, the digest of its document.
+const JOB_ANNOTATION: &str = "ashlar/document";
+/// How often, a second apart, a Job that is being replaced is looked for.
+const JOB_TRIES: u32 = 60;
 
 /// What others stand on comes first, and what can refuse others last.
 fn rank(kind: &str) -> u8 {
     match kind {
         "CustomResourceDefinition" => 0,
         "Namespace" => 1,
-        "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" | "APIService" => 3,
+        "Job" => 3,
+        "ValidatingWebhookConfiguration" | "MutatingWebhookConfiguration" | "APIService" => 4,
         _ => 2,
     }
 }
@@ -55,6 +62,15 @@ struct Round<'a> {
     /// The API's kinds, by API version.
     kinds: HashMap<String, Value>,
     versions: &'a mut HashMap<String, String>,
+    /// The paths of the bundle's objects. Two names may lead to one, if they differ in a namespace that it has not.
+    paths: HashSet<String>,
+}
+
+/// A Job's key and digest in a bundle's status. None for another kind.
+fn job(object: &Value) -> Option<(String, String)> {
+    let name = ObjectName::of(object);
+    let ["batch", "Job", namespace, name] = name.identity() else { return None };
+    Some((format!("{namespace}/{name}"), hex::encode(&Sha256::digest(object.to_string())[..16])))
 }
 
 impl Round<'_> {
@@ -99,6 +115,36 @@ impl Round<'_> {
         Ok(None)
     }
 
+    /// Starts a Job, in place of one from another version of its document.
+    async fn start_job(&mut self, object: &Value, digest: &str) -> Result<(), Error> {
+        let path = self
+            .path(&ObjectName::of(object))
+            .await?
+            .ok_or(Error::Refused(404, "the API has no Jobs".into()))?;
+        let mut marked = object.clone();
+        marked["metadata"]["annotations"][JOB_ANNOTATION] = digest.into();
+        for _ in 0..JOB_TRIES {
+            let live = self.client.get(&path).await?;
+            let Some(old) = live.filter(|live| live["metadata"]["annotations"][JOB_ANNOTATION] != digest)
+            else {
+                return self.apply(&path, &marked, "").await.map(drop);
+            };
+            if old["metadata"]["deletionTimestamp"].is_null() {
+                // One that was made without the mark is the same Job if the document fits it.
+                if old["metadata"]["annotations"][JOB_ANNOTATION].is_null() {
+                    match self.apply(&path, &marked, "").await {
+                        Err(error) if error.is(422) => {}
+                        answer => return answer.map(drop),
+                    }
+                }
+                let options = json!({"propagationPolicy": "Foreground", "preconditions": {"uid": old["metadata"]["uid"]}});
+                self.client.send(Method::DELETE, &path, &options).await?;
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        Err(Error::Refused(409, "the Job that it replaces has not stopped yet".into()))
+    }
+
     /// Gives the drift that it found. A new version of a bundle is applied without looking.
     async fn reconcile(
         &mut self,
@@ -122,6 +168,7 @@ impl Round<'_> {
             self.kinds.remove(&name.api_version);
             sleep(Duration::from_secs(1)).await;
         };
+        self.paths.insert(path.clone());
         let drift = if is_new { None } else { self.drift(&path, object).await? };
         if is_new || drift.is_some() && repair {
             self.apply(&path, object, "").await?;
@@ -134,7 +181,9 @@ impl Round<'_> {
 
     /// Deletes an object, unless it is by now wholly someone else's.
     async fn prune(&mut self, object: &ObjectName) -> Result<(), Error> {
-        let Some(path) = self.path(object).await? else { return Ok(()) };
+        let Some(path) = self.path(object).await?.filter(|path| !self.paths.contains(path)) else {
+            return Ok(());
+        };
         let Some(live) = self.client.get(&path).await? else { return Ok(()) };
         let (managers, is_ours) =
             (items(&live, "/metadata/managedFields"), |entry: &Value| entry["manager"] == *self.manager);
@@ -194,8 +243,23 @@ async fn reconcile_one(
     documents.sort_by_key(|document| rank(text(&document.object, "/kind")));
     let (is_new, mut failures, mut drifts, mut patience) =
         (old.applied != bundle.digest, Vec::new(), Vec::new(), 0);
+    let jobs: BTreeMap<_, _> = documents.iter().filter_map(|document| job(&document.object)).collect();
+    status.jobs.retain(|key, _| jobs.contains_key(key));
     for Document { place, object } in &documents {
-        match round.reconcile(object, is_new, !bundle.report_only, &mut patience).await {
+        let outcome = match job(object) {
+            Some((key, digest)) if status.jobs.get(&key) != Some(&digest) => {
+                // A bundle that is wholly applied has started its Jobs, whether or not that was noted.
+                let started = if is_new { round.start_job(object, &digest).await } else { Ok(()) };
+                if started.is_ok() {
+                    status.jobs.insert(key, digest);
+                    record(curator, &status, None).await?;
+                }
+                started.map(|()| None)
+            }
+            Some(_) => Ok(None),
+            None => round.reconcile(object, is_new, !bundle.report_only, &mut patience).await,
+        };
+        match outcome {
             Ok(drift) => drifts.extend(drift.map(|how| format!("{} was {how}", ObjectName::of(object)))),
             Err(Error::Refused(_, why)) => failures.push(format!("{place}: {why}")),
             Err(error) => return Err(error.into()),
@@ -257,6 +321,7 @@ pub async fn reconcile(curator: &Curator, client: &Client) -> Result<()> {
                 manager: format!("ashlar-bundle-{name}"),
                 kinds: HashMap::new(),
                 versions: &mut versions,
+                paths: HashSet::new(),
             };
             let state = reconcile_one(curator, round, &records, bundle).await?;
             let due = Instant::now()

@@ -9,31 +9,52 @@ use ashlar_cluster::curator::kubernetes::is_worker;
 use ashlar_cluster::curator::{Change, Curator, Edit, Records, WHO, plain};
 use ashlar_formats::cluster::begins_id;
 use ashlar_formats::kubernetes::Settings;
+use ashlar_formats::text::printable;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::client::{Client, Error, Method, Mirror, escaped, items, text};
+use super::PAUSE;
+use crate::client::{Client, Error, Method, Mirror, escaped, global, items, snapshot, text};
+use crate::volumes::{ORDERS_ANNOTATION, Orders, REPORT_ANNOTATION, Report};
 
+pub const GVISOR_LABEL: &str = "ashlar/gvisor";
 const LABELS_MANAGER: &str = "ashlar-labels";
 const DRAIN_MANAGER: &str = "ashlar-drain";
+/// In a node's record.
+const MAX_VOLUMES: usize = 1000;
 const DRAIN_POLL: Duration = Duration::from_secs(2);
 
 type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Default, PartialEq)]
-struct Node {
-    uid: String,
-    labels: Labels,
+pub struct Node {
+    pub uid: String,
+    pub labels: Labels,
     /// The labels that we set, and that anyone else did. Two may set the same value.
-    ours: BTreeSet<String>,
-    theirs: BTreeSet<String>,
-    cordoned_by_us: bool,
+    pub ours: BTreeSet<String>,
+    pub theirs: BTreeSet<String>,
+    pub cordoned_by_us: bool,
+    pub is_cordoned: bool,
+    pub is_ready: bool,
+    pub orders: Orders,
+    /// None until it has said.
+    pub volumes: Option<Report>,
 }
 
 impl Node {
-    fn of(object: &Value) -> Self {
-        let labels = serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default();
-        let mut node = Self { uid: text(object, "/metadata/uid").into(), labels, ..Self::default() };
+    pub fn of(object: &Value) -> Self {
+        let annotation = |name: &str| text(&object["metadata"]["annotations"][name], "");
+        let mut node = Self {
+            uid: text(object, "/metadata/uid").into(),
+            labels: serde_json::from_value(object["metadata"]["labels"].clone()).unwrap_or_default(),
+            is_cordoned: object["spec"]["unschedulable"] == true,
+            is_ready: items(object, "/status/conditions")
+                .iter()
+                .any(|it| it["type"] == "Ready" && it["status"] == "True"),
+            orders: serde_json::from_str(annotation(ORDERS_ANNOTATION)).unwrap_or_default(),
+            volumes: serde_json::from_str(annotation(REPORT_ANNOTATION)).ok(),
+            ..Self::default()
+        };
         for entry in items(object, "/metadata/managedFields") {
             let (manager, fields) = (text(entry, "/manager"), &entry["fieldsV1"]);
             let keys =
@@ -52,6 +73,9 @@ impl Node {
         wanted.retain(|key, _| settings.mirrors_label(key));
         wanted.extend(
             record.roles.iter().map(|role| (format!("node-role.kubernetes.io/{role}"), String::new())),
+        );
+        wanted.extend(
+            record.report.iter().filter(|it| it.has_gvisor).map(|_| (GVISOR_LABEL.into(), "true".into())),
         );
         let mut collisions = Vec::new();
         wanted.retain(|key, value| match self.labels.get(key) {
@@ -141,6 +165,10 @@ async fn reconcile_one(
         };
         let drain_waits_for = left.clone().unwrap_or_default();
         let mut new = NodeRecord { label_collisions: collisions.clone(), drain_waits_for, ..(**old).clone() };
+        if let Some(report) = node.and_then(|node| node.volumes.as_ref()) {
+            new.volumes =
+                report.held.values().take(MAX_VOLUMES).map(|it| printable(&it.claim).into_owned()).collect();
+        }
         let mut event =
             collisions.iter().find(|it| !old.label_collisions.contains(it)).map(|it| format!("{id}: {it}"));
         if let Some(drain) = new.drain.as_mut().filter(|drain| !drain.done && left.is_none()) {
@@ -170,43 +198,34 @@ fn pass_over_refusal(id: &str, result: Result<()>) -> Result<()> {
     }
 }
 
-pub async fn reconcile(curator: &Curator, client: &Client) -> Result<()> {
-    let mirror = Mirror::default();
+pub async fn reconcile(curator: &Curator, client: &Client, mirror: &Mirror<Node>) -> Result<()> {
     let (mut mirrored, mut opens) = (mirror.subscribe(), curator.store().open.subscribe());
-    let rounds = async {
-        loop {
-            let nodes = mirrored.wait_for(Option::is_some).await?.clone().unwrap_or_default();
-            opens.mark_unchanged();
-            // Read after the Nodes, so a kubelet that has made its Node is known to be a worker's.
-            let records = curator.store().latest().await.map_err(plain)?.records;
-            for record in records.nodes.values().filter(|record| is_worker(record)) {
-                let node = nodes.get(&(String::new(), record.id.clone()));
-                pass_over_refusal(
-                    &record.id,
-                    reconcile_one(curator, client, record, node, &records.kubernetes).await,
-                )?;
-            }
-            for ((_, id), node) in nodes.iter().filter(|((_, name), _)| begins_id(name)) {
-                if records.nodes.get(id).map_or(records.deleted.contains(id), |record| !is_worker(record)) {
-                    let only_this = json!({"preconditions": {"uid": node.uid}});
-                    let deleted =
-                        client.send(Method::DELETE, &format!("/api/v1/nodes/{id}"), &only_this).await;
-                    pass_over_refusal(id, deleted.map(drop).map_err(Into::into))?;
-                }
-            }
-            let is_draining =
-                records.nodes.values().any(|record| record.drain.is_some_and(|drain| !drain.done));
-            sleep(Duration::from_millis(200)).await;
-            tokio::select! {
-                changed = mirrored.changed() => changed?,
-                changed = opens.changed() => changed?,
-                () = sleep(if is_draining { DRAIN_POLL } else { 15 * DRAIN_POLL }) => {}
+    loop {
+        let nodes = snapshot(&mut mirrored).await;
+        opens.mark_unchanged();
+        // Read after the Nodes, so a kubelet that has made its Node is known to be a worker's.
+        let records = curator.store().latest().await.map_err(plain)?.records;
+        for record in records.nodes.values().filter(|record| is_worker(record)) {
+            let node = nodes.get(&global(&record.id));
+            pass_over_refusal(
+                &record.id,
+                reconcile_one(curator, client, record, node, &records.kubernetes).await,
+            )?;
+        }
+        for ((_, id), node) in nodes.iter().filter(|((_, name), _)| begins_id(name)) {
+            if records.nodes.get(id).map_or(records.deleted.contains(id), |record| !is_worker(record)) {
+                let only_this = json!({"preconditions": {"uid": node.uid}});
+                let deleted = client.send(Method::DELETE, &format!("/api/v1/nodes/{id}"), &only_this).await;
+                pass_over_refusal(id, deleted.map(drop).map_err(Into::into))?;
             }
         }
-    };
-    tokio::select! {
-        ended = rounds => ended,
-        Err(error) = client.follow("/api/v1/nodes", Node::of, &mirror) => Err(error.into()),
+        let is_draining = records.nodes.values().any(|record| record.drain.is_some_and(|drain| !drain.done));
+        sleep(PAUSE).await;
+        tokio::select! {
+            changed = mirrored.changed() => changed?,
+            changed = opens.changed() => changed?,
+            () = sleep(if is_draining { DRAIN_POLL } else { 15 * DRAIN_POLL }) => {}
+        }
     }
 }
 

@@ -1,19 +1,22 @@
-//! The names that Kubernetes's DNS specification gives to Services and their endpoints.
+//! The names that Kubernetes's DNS specification gives to Services and their endpoints, and those that CoreDNS adds.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use serde_json::Value;
-use simple_dns::rdata::{CNAME, PTR, RData, SRV};
+use simple_dns::rdata::{CNAME, NS, OPT, PTR, RData, SOA, SRV, TXT};
 use simple_dns::{CLASS, Name, OPCODE, Packet, PacketFlag, RCODE, ResourceRecord, TYPE};
 
-use crate::client::{items, text};
+use super::{ADDRESS, PORT};
+use crate::client::{Listed, items, text};
 
 const TTL: u32 = 5;
+/// Of Kubernetes's DNS specification.
+const SCHEMA_VERSION: &str = "1.1.0";
+const LARGEST_QUERY: u16 = 1232;
 
-/// "_NAME._PROTOCOL", and the number.
-type Ports = Vec<(String, u16)>;
-type Listed<T> = BTreeMap<(String, String), T>;
+/// "_NAME._PROTOCOL" if it has a name, and the number.
+type Ports = Vec<(Option<String>, u16)>;
 
 #[derive(PartialEq)]
 pub struct Service {
@@ -33,8 +36,8 @@ pub struct Slice {
 
 fn ports(list: &[Value]) -> Ports {
     let port = |port: &Value| {
-        let name = Some(text(port, "/name")).filter(|name| !name.is_empty())?;
-        let label = format!("_{name}._{}", text(port, "/protocol").to_ascii_lowercase());
+        let name = Some(text(port, "/name")).filter(|name| !name.is_empty());
+        let label = name.map(|name| format!("_{name}._{}", text(port, "/protocol").to_ascii_lowercase()));
         Some((label, port["port"].as_u64()?.try_into().ok()?))
     };
     list.iter().filter_map(port).collect()
@@ -76,13 +79,14 @@ pub struct Zone {
     suffix: String,
     /// A name with only names below it is here too. Empty until the API has been heard.
     names: HashMap<String, Vec<RData<'static>>>,
+    serial: u32,
 }
 
 fn name(text: &str) -> Name<'static> {
     Name::new_unchecked(text).into_owned()
 }
 
-fn address_record(address: IpAddr) -> RData<'static> {
+pub fn address_record(address: IpAddr) -> RData<'static> {
     match address {
         IpAddr::V4(address) => RData::A(address.into()),
         IpAddr::V6(address) => RData::AAAA(address.into()),
@@ -97,6 +101,24 @@ pub fn empty_reply(query: &Packet, code: RCODE) -> Packet<'static> {
         reply.set_flags(PacketFlag::RECURSION_DESIRED);
     }
     *reply.rcode_mut() = code;
+    *reply.opt_mut() =
+        query.opt().map(|_| OPT { opt_codes: Vec::new(), udp_packet_size: LARGEST_QUERY, version: 0 });
+    reply
+}
+
+/// An answer with those of a name's `records` that the query's one question asks for.
+pub fn reply_with(query: &Packet, records: Vec<RData<'static>>) -> Packet<'static> {
+    let (mut reply, question) = (empty_reply(query, RCODE::NoError), &query.questions[0]);
+    reply.set_flags(PacketFlag::AUTHORITATIVE_ANSWER);
+    let records = records
+        .into_iter()
+        .map(|it| ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, TTL, it));
+    reply
+        .answers
+        .extend(records.filter(|it| it.match_qtype(question.qtype) || it.rdata.type_code() == TYPE::CNAME));
+    // Most clients take the first.
+    let first = usize::from(query.id()).checked_rem(reply.answers.len());
+    reply.answers.rotate_left(first.unwrap_or_default());
     reply
 }
 
@@ -107,6 +129,9 @@ pub fn encode(mut reply: Packet, room: u16) -> Option<Vec<u8>> {
         if bytes.len() <= room.max(512).into() || reply.answers.is_empty() {
             return Some(bytes);
         }
+        if !std::mem::take(&mut reply.additional_records).is_empty() {
+            continue;
+        }
         reply.set_flags(PacketFlag::TRUNCATION);
         reply.answers.truncate(reply.answers.len() * 3 / 4);
     }
@@ -114,12 +139,13 @@ pub fn encode(mut reply: Packet, room: u16) -> Option<Vec<u8>> {
 
 impl Zone {
     pub fn unknown(domain: &str) -> Self {
-        Self { suffix: format!(".{domain}"), names: HashMap::new() }
+        Self { suffix: format!(".{domain}"), names: HashMap::new(), serial: 0 }
     }
 
     pub fn new(domain: &str, services: &Listed<Service>, slices: &Listed<Slice>) -> Self {
         let mut zone = Self::unknown(domain);
-        zone.names.insert(domain.into(), Vec::new());
+        zone.serial = ashlar_cluster::curator::now().try_into().unwrap_or(u32::MAX);
+        zone.add_own_names(domain, services.contains_key(&("kube-system".into(), "kube-dns".into())));
         for ((namespace, service), Service { addresses, alias, ports }) in services {
             let own = format!("{service}.{namespace}.svc.{domain}");
             addresses.iter().for_each(|address| zone.add_host(&own, *address, &own, ports));
@@ -129,15 +155,48 @@ impl Zone {
         }
         for ((namespace, _), Slice { service, endpoints, ports }) in slices {
             let of = services.get(&(namespace.clone(), service.clone()));
-            if of.is_some_and(|service| service.addresses.is_empty() && service.alias.is_empty()) {
-                let own = format!("{service}.{namespace}.svc.{domain}");
-                for (host, address) in endpoints {
+            let Some(of) = of.filter(|service| service.alias.is_empty()) else { continue };
+            let own = format!("{service}.{namespace}.svc.{domain}");
+            for (host, address) in endpoints {
+                let host = format!("{host}.{own}");
+                if of.addresses.is_empty() {
                     zone.add(&own, address_record(*address));
-                    zone.add_host(&format!("{host}.{own}"), *address, &own, ports);
+                    zone.add_host(&host, *address, &own, ports);
+                } else {
+                    zone.add_address(&host, *address);
+                }
+            }
+        }
+        for records in zone.names.values_mut() {
+            let count = records.iter().filter(|record| matches!(record, RData::SRV(_))).count();
+            for record in records {
+                if let RData::SRV(record) = record {
+                    record.weight = (100 / count).max(1).try_into().unwrap_or(1);
                 }
             }
         }
         zone
+    }
+
+    /// Programs look the DNS server up by its usual Service's name.
+    fn add_own_names(&mut self, domain: &str, has_service: bool) {
+        let server = format!("ns.dns.{domain}");
+        self.names
+            .insert(domain.into(), vec![RData::SOA(self.start_of_authority()), RData::NS(NS(name(&server)))]);
+        self.names.insert(format!("pod.{domain}"), Vec::new());
+        self.add(&server, address_record(ADDRESS.into()));
+        let version = TXT::new().with_string(SCHEMA_VERSION).unwrap_or_default();
+        self.add(&format!("dns-version.{domain}"), RData::TXT(version));
+        if !has_service {
+            let own = format!("kube-dns.kube-system.svc.{domain}");
+            let ports = ["_dns._udp", "_dns-tcp._tcp"].map(|label| (Some(label.into()), PORT));
+            self.add_host(&own, ADDRESS.into(), &own, &ports.into());
+        }
+    }
+
+    fn start_of_authority(&self) -> SOA<'static> {
+        let [mname, rname] = ["ns.dns", "hostmaster"].map(|first| name(&format!("{first}{}", self.suffix)));
+        SOA { mname, rname, serial: self.serial, refresh: 7200, retry: 1800, expire: 86400, minimum: TTL }
     }
 
     fn add(&mut self, owner: &str, record: RData<'static>) {
@@ -151,16 +210,43 @@ impl Zone {
         }
     }
 
-    fn add_host(&mut self, host: &str, address: IpAddr, service: &str, ports: &Ports) {
+    fn add_address(&mut self, host: &str, address: IpAddr) {
         self.add(host, address_record(address));
         if let IpAddr::V4(address) = address {
             let reversed = Ipv4Addr::from_bits(address.to_bits().swap_bytes());
             self.add(&format!("{reversed}.in-addr.arpa"), RData::PTR(PTR(name(host))));
         }
+    }
+
+    fn add_host(&mut self, host: &str, address: IpAddr, service: &str, ports: &Ports) {
+        self.add_address(host, address);
         for (label, port) in ports {
-            let record = SRV { priority: 0, weight: 1, port: *port, target: name(host) };
-            self.add(&format!("{label}.{service}"), RData::SRV(record));
+            let record = RData::SRV(SRV { priority: 0, weight: 0, port: *port, target: name(host) });
+            let named = label.as_ref().map(|label| format!("{label}.{service}"));
+            [service, host]
+                .into_iter()
+                .chain(named.as_deref())
+                .for_each(|owner| self.add(owner, record.clone()));
         }
+    }
+
+    /// The addresses of the hosts that `answers` name.
+    fn additions(&self, answers: &[ResourceRecord<'static>]) -> Vec<ResourceRecord<'static>> {
+        let mut hosts: Vec<_> = (answers.iter())
+            .filter_map(|answer| match &answer.rdata {
+                RData::SRV(SRV { target: host, .. }) | RData::NS(NS(host)) => Some(host.to_string()),
+                _ => None,
+            })
+            .collect();
+        hosts.sort();
+        hosts.dedup();
+        let records = hosts
+            .iter()
+            .flat_map(|host| self.names.get(host).into_iter().flatten().map(move |it| (host, it)));
+        let addresses = records.filter(|(_, record)| matches!(record, RData::A(_) | RData::AAAA(_)));
+        addresses
+            .map(|(host, record)| ResourceRecord::new(name(host), CLASS::IN, TTL, record.clone()))
+            .collect()
     }
 
     /// None if the question is for another server.
@@ -173,22 +259,17 @@ impl Zone {
         let pod = inside.and_then(|inside| {
             inside.strip_suffix(".pod")?.split('.').next()?.replace('-', ".").parse().ok()
         });
-        let records = match self.names.get(&asked).cloned().or(pod.map(|pod| vec![address_record(pod)])) {
-            Some(records) => records,
+        let mut reply = match self.names.get(&asked).cloned().or(pod.map(|pod| vec![address_record(pod)])) {
+            Some(records) => reply_with(query, records),
             None if self.names.is_empty() => return inside.map(|_| empty_reply(query, RCODE::ServerFailure)),
-            None => return inside.map(|_| empty_reply(query, RCODE::NameError)),
+            None => inside.map(|_| empty_reply(query, RCODE::NameError))?,
         };
-        let mut reply = empty_reply(query, RCODE::NoError);
         reply.set_flags(PacketFlag::AUTHORITATIVE_ANSWER);
-        let records = records
-            .into_iter()
-            .map(|it| ResourceRecord::new(question.qname.clone().into_owned(), CLASS::IN, TTL, it));
-        reply.answers.extend(
-            records.filter(|it| it.match_qtype(question.qtype) || it.rdata.type_code() == TYPE::CNAME),
-        );
-        // Most clients take the first.
-        let first = usize::from(query.id()).checked_rem(reply.answers.len());
-        reply.answers.rotate_left(first.unwrap_or_default());
+        reply.additional_records = self.additions(&reply.answers);
+        if reply.answers.is_empty() && !asked.ends_with(".arpa") {
+            let authority = RData::SOA(self.start_of_authority());
+            reply.name_servers.push(ResourceRecord::new(name(&self.suffix[1..]), CLASS::IN, TTL, authority));
+        }
         Some(reply)
     }
 }
@@ -234,7 +315,7 @@ mod tests {
     fn names_are_as_the_specification_has_them() {
         let host = |text: &str| name(&format!("{text}.shop.svc.cluster.local"));
         let a = |text: &str| Some(address_record(text.parse().unwrap()));
-        let srv = |text| Some(RData::SRV(SRV { priority: 0, weight: 1, port: 80, target: host(text) }));
+        let srv = |text| Some(RData::SRV(SRV { priority: 0, weight: 100, port: 80, target: host(text) }));
         for (asked, kind, expected) in [
             ("WEB.shop.svc.Cluster.Local", TYPE::A, a("10.96.0.9")),
             ("web.shop.svc.cluster.local", TYPE::AAAA, None),

@@ -17,6 +17,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::*;
+use crate::client::global;
 
 const INSIDE: &str = "ASHLAR_TEST_IN_NAMESPACE";
 const LIMIT: Duration = Duration::from_secs(30);
@@ -25,6 +26,7 @@ const QUIET: Duration = Duration::from_millis(300);
 const SERVER_PORT: u16 = 8080;
 const POD_NODE_PORT: u16 = 30001;
 const RIGHT_NODE_PORT: u16 = 30002;
+const HOST_PORT: u16 = 80;
 const RIGHT_CLUSTER_IP: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 1);
 
 /// Runs the calling test again, in new namespaces that end with it, and only there calls `test`.
@@ -193,17 +195,115 @@ impl Site {
     }
 
     fn apply_rules(&self, is_router: bool) {
-        let plan = Plan {
-            key: [0; 32],
-            mtu: 1420,
-            subnet: "10.244.0.0/24".parse().unwrap(),
-            pod_range: "10.244.0.0/16".parse().unwrap(),
-            service_range: "10.96.0.0/16".parse().unwrap(),
-            peers: Vec::new(),
-            is_router,
-        };
-        nft(&plan.rules());
+        nft(&plan(is_router).rules());
     }
+
+    /// The local pod has a port "web", which is also a host port. It is known only if its lease's `uid` is "local".
+    fn guard(&self, uid: &str, policy: Value) {
+        let port =
+            json!({"name": "web", "protocol": "UDP", "containerPort": SERVER_PORT, "hostPort": HOST_PORT});
+        let pods = [("local", &self.pod), ("remote", &self.remote_pod)].map(|(name, host)| {
+            let (metadata, spec) =
+                (json!({"uid": name, "labels": {"is": name}}), json!({"containers": [{"ports": [port]}]}));
+            (
+                global(name),
+                policy::Pod::of(
+                    &json!({"metadata": metadata, "spec": spec, "status": {"podIP": host.address}}),
+                ),
+            )
+        });
+        let (pods, namespaces, plan) = (pods.into(), Default::default(), plan(false));
+        let cluster =
+            policy::Cluster::new(&pods, &namespaces, plan.subnet, [(self.pod.address, uid)].into_iter());
+        let rules = cluster.rules(&[(global("only"), policy::Policy::of(&json!({"spec": policy})))].into());
+        nft(&guard::table(&plan, &rules, &host_ports::of(cluster.local())));
+    }
+}
+
+fn plan(is_router: bool) -> Plan {
+    Plan {
+        key: [0; 32],
+        mtu: 1420,
+        subnet: "10.244.0.0/24".parse().unwrap(),
+        pod_range: "10.244.0.0/16".parse().unwrap(),
+        service_range: "10.96.0.0/16".parse().unwrap(),
+        peers: Vec::new(),
+        is_router,
+        guards_pods: true,
+    }
+}
+
+#[test]
+fn a_chained_plugin_stays_when_the_list_is_written_again() {
+    let mut list = plan(false).cni(&Value::Null);
+    list["plugins"].as_array_mut().unwrap().push(json!({"type": "istio-cni"}));
+    assert_eq!(plan(false).cni(&list), list);
+    let changed = Plan { mtu: 1300, ..plan(false) }.cni(&list);
+    assert_eq!((&changed["plugins"][0]["mtu"], &changed["plugins"][1]), (&json!(1300), &list["plugins"][1]));
+}
+
+#[test]
+fn the_kernel_enforces_policies_and_drops_for_a_pod_that_is_not_known() {
+    isolated(|site| {
+        let Site { left, right, pod, remote_pod } = &site;
+        site.apply_rules(false);
+        site.guard("local", json!({}));
+        pod.assert_reaches(remote_pod);
+        remote_pod.assert_reaches(pod);
+        for (uid, policy) in [
+            ("other", json!({})),
+            ("local", json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]})),
+        ] {
+            site.guard(uid, policy);
+            pod.assert_cannot_reach(remote_pod);
+            remote_pod.assert_cannot_reach(pod);
+        }
+
+        let (remote, named) = (
+            json!({"podSelector": {"matchLabels": {"is": "remote"}}}),
+            json!({"protocol": "UDP", "port": "web"}),
+        );
+        let block = json!({"ipBlock": {"cidr": "0.0.0.0/0", "except": ["198.51.100.0/24", "10.0.0.0/8"]}});
+        let policy = json!({
+            "podSelector": {},
+            "policyTypes": ["Ingress", "Egress"],
+            "ingress": [{"from": [remote], "ports": [named]}],
+            "egress": [{"to": [block], "ports": [{"protocol": "UDP", "port": 8000, "endPort": 8100}]}],
+        });
+        site.guard("local", policy);
+        assert_eq!([remote_pod.calls(pod), pod.calls(left)], [remote_pod.address, left.gateway]);
+        pod.assert_cannot_reach(right);
+        pod.assert_cannot_reach(remote_pod);
+        assert!(!remote_pod.stray_packet_arrives(pod, QUIET));
+
+        // Neither its own address nor a pod's gets a neighbour in.
+        let server = pod.udp(SERVER_PORT);
+        left.inside(|| ip(&format!("address add {}/32 dev uplink", remote_pod.address)));
+        for source in [left.address, remote_pod.address] {
+            left.inside(|| UdpSocket::bind((source, 0)).unwrap())
+                .send_to(b"request", (left.gateway, POD_NODE_PORT))
+                .unwrap();
+            assert_eq!(receive(&server, QUIET), None);
+        }
+        // Nor does another address get the pod out.
+        let (server, borrowed) = (right.udp(SERVER_PORT), Ipv4Addr::new(203, 0, 113, 1));
+        pod.inside(|| ip(&format!("address add {borrowed}/32 dev uplink")));
+        pod.inside(|| UdpSocket::bind((borrowed, 0)).unwrap())
+            .send_to(b"request", (right.address, SERVER_PORT))
+            .unwrap();
+        assert_eq!(receive(&server, QUIET), None);
+    });
+}
+
+#[test]
+fn a_host_port_leads_to_its_pod_from_outside_and_from_the_pod_itself() {
+    isolated(|site| {
+        let Site { left, pod, .. } = &site;
+        site.apply_rules(false);
+        site.guard("local", json!({}));
+        assert_eq!(left.calls_at((left.gateway, HOST_PORT), pod), left.address);
+        assert_eq!(pod.calls_at((left.gateway, HOST_PORT), pod), pod.gateway);
+    });
 }
 
 #[test]

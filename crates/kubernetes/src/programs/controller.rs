@@ -1,22 +1,61 @@
-//! The API server, the controller manager and the scheduler. Each runs unprivileged, with only its own keys.
+//! The API server and its address, the controller manager and the scheduler. Each runs unprivileged, with only its own keys.
 
 use anyhow::Result;
 use ashlar_api::v1::KubernetesKeys;
 use ashlar_cluster::curator::kubernetes::{ETCD_PREFIX, PROXY_USER, pki};
 use ashlar_cluster::etcd::{self, CLIENT_PORT};
-use ashlar_formats::kubernetes::API_PORT;
+use ashlar_formats::kubernetes::{API_PORT, oidc};
 use ashlar_formats::service::Health;
 use ashlar_formats::units::Span;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{AUTHORITY_FILE, IDENTITY_FILE, Inputs, Program, patient};
+use crate::addresses;
 
-pub const SERVICES: [&str; 3] = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+pub const SERVICES: [&str; 4] =
+    ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-api-address"];
+
+/// Who did what to which object, without its contents. Of the cluster's own chatter, only what touches Secrets.
+fn audit_policy() -> Value {
+    let core = |resources: &[&str]| json!({"group": "", "resources": resources});
+    let own =
+        ["system:apiserver", "system:kube-controller-manager", "system:kube-scheduler", "system:kube-proxy"];
+    let reads = ["get", "list", "watch"];
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            {"level": "Metadata", "resources": [core(&["secrets"])]},
+            {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*", "/version"]},
+            {"level": "None", "resources": [{"group": "coordination.k8s.io"}], "verbs": ["get", "update"]},
+            {"level": "None", "users": own, "verbs": reads},
+            {"level": "None", "userGroups": ["system:nodes"], "verbs": reads},
+            {"level": "Metadata"},
+        ],
+    })
+}
+
+fn admission(level: &str) -> Value {
+    let pod_security = json!({
+        "apiVersion": "pod-security.admission.config.k8s.io/v1",
+        "kind": "PodSecurityConfiguration",
+        // The warning is what tells the author of a Deployment, whose pods are refused only later.
+        "defaults": {"enforce": level, "warn": level},
+        "exemptions": {"namespaces": ["kube-system"]},
+    });
+    json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "AdmissionConfiguration",
+        "plugins": [{"name": "PodSecurity", "configuration": pod_security}],
+    })
+}
 
 fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
     let flags = [
-        ("advertise-address", &*inputs.address.to_string()),
+        ("admission-control-config-file", "admission.json"),
+        ("advertise-address", &inputs.address.to_string()),
         ("secure-port", &API_PORT.to_string()),
         ("tls-cert-file", IDENTITY_FILE),
         ("tls-private-key-file", IDENTITY_FILE),
@@ -42,7 +81,7 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
         ("kubelet-certificate-authority", AUTHORITY_FILE),
         ("kubelet-client-certificate", "kubelets.pem"),
         ("kubelet-client-key", "kubelets.pem"),
-        // A kubelet's certificate names its id. An address is only the node's own word.
+        // A kubelet's certificate always names its id.
         ("kubelet-preferred-address-types", "Hostname"),
         ("proxy-client-cert-file", "front-proxy.pem"),
         ("proxy-client-key-file", "front-proxy.pem"),
@@ -54,11 +93,20 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
         // Or open watches hold it until it is killed.
         ("shutdown-send-retry-after", "true"),
     ];
+    let audit = [
+        ("audit-policy-file", "audit.json"),
+        ("audit-log-path", "audit/audit.log"),
+        ("audit-log-maxsize", "20"),
+        ("audit-log-maxbackup", "9"),
+        ("audit-log-compress", "true"),
+    ];
+    let flags = [&flags[..], if inputs.settings.audit_log { &audit } else { &[] }].concat();
     let open_paths = ["/healthz", "/livez", "/readyz"].map(|path| json!({"path": path}));
     let authentication = json!({
         "apiVersion": "apiserver.config.k8s.io/v1beta1",
         "kind": "AuthenticationConfiguration",
         "anonymous": {"enabled": true, "conditions": open_paths},
+        "jwt": Vec::from_iter(oidc::authenticator(&inputs.settings.flags)),
     });
     let key = json!({"name": "first", "secret": BASE64_STANDARD.encode(&keys.secrets_key)});
     let encryption = json!({
@@ -69,6 +117,8 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
     let mut program =
         (inputs.identified(inputs.upstream("kube-apiserver", &flags), "api").after(etcd::SERVICE))
             .setting("authentication.json", authentication)
+            .setting("admission.json", admission(inputs.settings.pod_security))
+            .setting("audit.json", audit_policy())
             .setting("encryption.json", encryption)
             .setting("tokens.pem", &keys.token_key)
             .setting("tokens.pub", pki::token_public_key(keys)?)
@@ -77,6 +127,10 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
             .file("etcd.pem", inputs.identity("etcd"))
             .file("kubelets.pem", inputs.identity("kubelets"))
             .file("front-proxy.pem", inputs.identity("front-proxy"));
+    program.spec.command.retain(|word| !word.starts_with(&format!("--{}", oidc::FLAG_PREFIX)));
+    if oidc::authenticator(&inputs.settings.flags).is_some() {
+        program = inputs.trusting(program);
+    }
     program.spec.health = Some(Health { exec: Some(Program::own(&["ready"]).spec.command), ..patient() });
     program.spec.stop_timeout = Some(Span::seconds(20));
     Ok(program)
@@ -92,11 +146,15 @@ fn elected(inputs: &Inputs, name: &str, purpose: &str, flags: &[(&str, &str)]) -
         ("tls-cert-file", IDENTITY_FILE),
         ("tls-private-key-file", IDENTITY_FILE),
         ("profiling", "false"),
+        // Each exits when it cannot renew in time, and then has to read the whole cluster again.
+        ("leader-elect-lease-duration", "45s"),
+        ("leader-elect-renew-deadline", "35s"),
+        ("leader-elect-retry-period", "5s"),
     ];
     inputs.client(inputs.upstream(name, &[&common, flags].concat()), purpose, API_PORT).after(SERVICES[0])
 }
 
-pub fn programs(inputs: &Inputs, keys: &KubernetesKeys) -> Result<[(&'static str, Program); 3]> {
+pub fn programs(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Vec<(&'static str, Program)>> {
     let flags = [
         ("use-service-account-credentials", "true"),
         ("service-account-private-key-file", "tokens.pem"),
@@ -112,5 +170,14 @@ pub fn programs(inputs: &Inputs, keys: &KubernetesKeys) -> Result<[(&'static str
     let manager = elected(inputs, SERVICES[1], "manager", &flags).listening(10257);
     let manager = manager.setting("tokens.pem", &keys.token_key).setting("ca-key.pem", &keys.authority_key);
     let scheduler = elected(inputs, SERVICES[2], "scheduler", &[]).listening(10259);
-    Ok([(SERVICES[0], api_server(inputs, keys)?), (SERVICES[1], manager), (SERVICES[2], scheduler)])
+    let address = inputs.settings.api_address.map(|address| {
+        let program = Program::own(&["api-address", inputs.id, &address.to_string()]).after(SERVICES[0]);
+        let mut program = inputs.identified(program, "api-address");
+        program.spec.capabilities = ["net_admin", "net_raw"].map(Into::into).into();
+        program.file(addresses::LINKS_FILE, json!(inputs.own.links))
+    });
+    Ok(SERVICES
+        .into_iter()
+        .zip([api_server(inputs, keys)?, manager, scheduler].into_iter().chain(address))
+        .collect())
 }

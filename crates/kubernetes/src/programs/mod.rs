@@ -10,6 +10,7 @@ mod worker;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use ashlar_api::v1::{Assignment, Entry, SavedMembership};
@@ -17,8 +18,9 @@ use ashlar_cluster::agent::directory;
 use ashlar_formats::cluster::KUBERNETES_CONTROLLER;
 use ashlar_formats::image::ROLE_MANAGER_PATH;
 use ashlar_formats::kubernetes::{API_PORT, Settings, WORKER};
-use ashlar_formats::service::{Health, Role, ServiceSpec};
+use ashlar_formats::service::{Health, LAST_TO_BE_KILLED, Role, ServiceSpec};
 use ashlar_formats::units::Span;
+use ipnet::IpNet;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -28,6 +30,7 @@ use super::network::{self, Peer};
 pub const FOLDERS: &str = "/var/lib/services";
 pub const AUTHORITY_FILE: &str = "ca.pem";
 pub const IDENTITY_FILE: &str = "identity.pem";
+const CERTIFICATES_FILE: &str = "certificates.pem";
 const SHARED: [&str; 3] = ["kube-balancer", "kube-network", "kube-proxy"];
 
 #[derive(Clone, PartialEq)]
@@ -40,15 +43,26 @@ pub struct Program {
 pub type Programs = BTreeMap<&'static str, Program>;
 
 /// What a node knows of itself.
+#[derive(Default)]
 pub struct Own<'a> {
     pub id: &'a str,
     /// Empty while it has none.
     pub address: &'a str,
     pub tunnel_key: [u8; 32],
     pub is_router: bool,
+    pub has_gvisor: bool,
+    /// In bytes.
+    pub memory: u64,
+    /// Each address, after the name of its link.
+    pub links: Vec<(String, IpNet)>,
+    /// Where the data disks that are mounted are, by name.
+    pub disks: BTreeMap<String, PathBuf>,
+    /// The names of those that its config sets.
+    pub sysctls: Vec<String>,
 }
 
 struct Inputs<'a> {
+    own: &'a Own<'a>,
     id: &'a str,
     address: IpAddr,
     settings: Settings,
@@ -64,7 +78,9 @@ fn path(service: &str, file: &str) -> String {
 impl Program {
     fn running(command: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let command = command.into_iter().map(Into::into).collect();
-        Self { spec: ServiceSpec { command, ..ServiceSpec::default() }, files: BTreeMap::new() }
+        let spec =
+            ServiceSpec { command, oom_score_adjust: Some(LAST_TO_BE_KILLED), ..ServiceSpec::default() };
+        Self { spec, files: BTreeMap::new() }
     }
 
     fn own(arguments: &[&str]) -> Self {
@@ -115,6 +131,14 @@ impl Inputs<'_> {
         Program::running([format!("/usr/bin/{name}")].into_iter().chain(flags))
     }
 
+    /// Lets a Go program trust the public CAs, and the cluster's own list.
+    fn trusting(&self, mut program: Program) -> Program {
+        let folders = "/usr/share/ca-certificates/mozilla:/etc/ssl/certs";
+        let variables = [("SSL_CERT_DIR", folders), ("SSL_CERT_FILE", CERTIFICATES_FILE)];
+        program.spec.env.extend(variables.map(|(name, value)| (name.into(), value.into())));
+        program.setting(CERTIFICATES_FILE, String::from_iter(self.settings.certificates.values().cloned()))
+    }
+
     fn identity(&self, purpose: &str) -> &str {
         self.identities.get(purpose).map_or("", String::as_str)
     }
@@ -151,7 +175,12 @@ impl Inputs<'_> {
     }
 }
 
-fn network(settings: &Settings, own: &Own, number: u32, peers: Vec<(&Entry, IpAddr)>) -> Option<Program> {
+/// `has_pods` on a worker.
+fn network(inputs: &Inputs, number: u32, has_pods: bool, peers: Vec<(&Entry, IpAddr)>) -> Option<Program> {
+    let Inputs { settings, own, .. } = inputs;
+    let controllers: Vec<_> = peers.iter().map(|(entry, _)| entry).filter(|entry| entry.controller).collect();
+    let is_denied =
+        !controllers.is_empty() && controllers.iter().all(|it| !it.serves_policies && it.id != own.id);
     let peer = |(entry, address): (&Entry, IpAddr)| {
         let key = entry.tunnel_key[..].try_into().ok().filter(|_| entry.id != own.id)?;
         Some(Peer { key, address, subnet: settings.pod_subnet(entry.pod_subnet)? })
@@ -164,8 +193,10 @@ fn network(settings: &Settings, own: &Own, number: u32, peers: Vec<(&Entry, IpAd
         service_range: settings.service_range,
         peers: peers.into_iter().filter_map(peer).collect(),
         is_router: own.is_router,
+        guards_pods: has_pods && !is_denied,
     };
-    Some(Program::own(&["network"]).privileged().file(network::PLAN_FILE, json!(plan)))
+    let program = inputs.identified(Program::own(&["network"]), "kubelet");
+    Some(program.privileged().file(network::PLAN_FILE, json!(plan)))
 }
 
 /// The programs of the node's Kubernetes roles. A role has none until the cluster has given all that it needs.
@@ -182,6 +213,7 @@ pub fn programs(saved: &SavedMembership, own: &Own) -> Result<Programs> {
     };
     let Assignment { roles, seat, charter, settings, pod_subnet, .. } = assignment;
     let inputs = Inputs {
+        own,
         id: own.id,
         address,
         settings: Settings::stored(&settings.clone().unwrap_or_default().values),
@@ -199,8 +231,9 @@ pub fn programs(saved: &SavedMembership, own: &Own) -> Result<Programs> {
         programs.extend(controller::programs(&inputs, keys)?);
     }
     let is_controller = !programs.is_empty();
-    if may_run(WORKER, "kubelet") {
-        programs.extend(worker::programs(&inputs));
+    let is_worker = may_run(WORKER, "kubelet");
+    if is_worker {
+        programs.extend(worker::programs(&inputs, is_controller));
     }
     if programs.is_empty() {
         return Ok(programs);
@@ -212,9 +245,16 @@ pub fn programs(saved: &SavedMembership, own: &Own) -> Result<Programs> {
     let controllers = is_controller.then_some(address).into_iter().chain(others.map(|(_, address)| *address));
     let controllers: Vec<_> = controllers.map(|address| SocketAddr::new(address, API_PORT)).collect();
     let balancer = Program::own(&["balancer"]).file(balancer::SERVERS_FILE, json!(controllers));
-    programs.extend([("kube-balancer", balancer), ("kube-proxy", inputs.proxy())]);
-    if inputs.settings.wireguard {
-        programs.extend(network(&inputs.settings, own, *pod_subnet, located).map(|it| ("kube-network", it)));
+    programs.insert("kube-balancer", balancer.file(AUTHORITY_FILE, inputs.authority));
+    if inputs.settings.kube_proxy {
+        programs.insert("kube-proxy", inputs.proxy());
+    }
+    if let Some(network) =
+        network(&inputs, *pod_subnet, is_worker, located).filter(|_| inputs.settings.wireguard)
+    {
+        programs.insert("kube-network", network);
+        // No pod may start before the rules that guard it are there.
+        programs.entry("containerd").and_modify(|it| it.spec.after.push("kube-network".into()));
     }
     Ok(programs)
 }

@@ -2,6 +2,7 @@
 //!
 //! Which packages and drivers those are is data, in the repository's `kernel/` folder.
 
+mod kmod_index;
 mod microcode;
 mod modules;
 mod options;
@@ -259,6 +260,9 @@ impl<'a> Kernel<'a> {
         if let Some(other) = names.iter().find_map(foreign) {
             let message = format!("these modules are for kernel {other}, and the image is {}", self.release);
             bail!(place.key("modules_dir").refuse(message, "give both from the same build"));
+        }
+        if self.plan.manifest.includes(ashlar_formats::kubernetes::LAYER) {
+            kmod_index::add(root, &format!("{MODULES_DIR}/{}", self.release))?;
         }
         let at_boot = self.catalog.closure(self.boot_modules(BootMode::Disk)?)?;
         let list: String = at_boot.into_iter().map(|name| name + "\n").collect();

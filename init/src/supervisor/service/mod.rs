@@ -292,9 +292,12 @@ impl Service {
             );
             sleep(must_last).await;
         }
+        let mut took = Duration::ZERO;
         loop {
-            sleep(watch.pause()).await;
+            sleep(watch.pause(took)).await;
+            let asked = Instant::now();
             let result = health::probe(self.spec.health.as_ref(), sandbox).await;
+            took = asked.elapsed();
             let detail = result.err().map(|error| format!("{error:#}"));
             let Some(state) = watch.judge(detail.is_none(), started.elapsed()) else {
                 return format!("failed its health check: {}", detail.unwrap_or_default());

@@ -4,6 +4,7 @@ pub(super) mod admins;
 mod credentials;
 pub mod pki;
 pub(super) mod rules;
+pub(super) mod trials;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use anyhow::Result;
 use tokio::time::sleep;
 
 pub use self::admins::{record_bound_admins, valid_admins};
-pub use self::credentials::{ETCD_PREFIX, PROXY_USER};
+pub use self::credentials::{API_ADDRESS_USER, ETCD_PREFIX, PROXY_USER};
 pub use self::rules::{holds_data, is_among, is_worker};
 use super::leader::{WHO, plain};
 use super::records::Records;

@@ -1,6 +1,7 @@
 //! Kubernetes in the cluster's records: subnets, drains, settings and bundles. Pure functions.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use ashlar_api::bundle::{pack, unpack};
 use ashlar_api::prost::Message;
@@ -11,7 +12,7 @@ use ashlar_formats::text::{NAME_RULE, counted, is_name};
 use ashlar_formats::units::as_u32;
 use sha2::{Digest, Sha256};
 
-use crate::curator::records::{Change, Edit, Records};
+use crate::curator::records::{Change, Edit, Records, address_of};
 use crate::curator::rules::{Ruling, has_role, refuse};
 
 const MAX_BUNDLES: usize = 32;
@@ -27,6 +28,9 @@ fn takes_part(node: &NodeRecord) -> bool {
 
 /// The next thing that follows from the records by itself, if there is one.
 pub fn settle(records: &Records, now: u64) -> Change {
+    if let Some(verdict) = super::trials::judge(records, now) {
+        return verdict;
+    }
     let settings = &records.kubernetes;
     let mut free = None;
     for old in records.nodes.values().filter(|node| takes_part(node) || node.pod_subnet != 0) {
@@ -72,7 +76,19 @@ pub fn check_room(records: &Records, node: &NodeRecord) -> Ruling<()> {
 }
 
 pub fn change_settings(records: &Records, values: &BTreeMap<String, String>) -> Ruling<Settings> {
-    let (old, new) = (&records.kubernetes, records.kubernetes.changed(values).or_else(refuse)?);
+    let latest = records.running_trial().map(|trial| Settings::stored(&trial.values));
+    let old = &records.kubernetes;
+    let new = latest.as_ref().unwrap_or(old).changed(values).or_else(refuse)?;
+    let is_taken = |node: &&Arc<NodeRecord>| {
+        address_of(node).parse().is_ok_and(|address| new.is_virtual(address) && !old.is_virtual(address))
+    };
+    if let Some(node) = records.nodes.values().find(is_taken) {
+        return refuse(format!(
+            "{} is the address of {}; give addresses that are free",
+            address_of(node),
+            node.id
+        ));
+    }
     if new.service_range != old.service_range {
         return refuse(
             "kubernetes.service_range is fixed when a cluster is founded; give it in [cluster.bootstrap.kubernetes]",

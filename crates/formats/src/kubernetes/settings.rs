@@ -1,4 +1,4 @@
-//! Kubernetes: its names and ports, and its part of a cluster's configuration.
+//! Kubernetes's part of a cluster's configuration.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,39 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::Ipv4Net;
 
+use super::values::{AddressRange, certificates, is_registry, list, range, routable, word};
+use super::{PREFIX, SERVICES, oidc};
 use crate::network::is_hostname;
 use crate::units::Span;
-
-pub const LAYER: &str = "kubernetes";
-pub const WORKER: &str = "kubernetes-worker";
-pub const API_PORT: u16 = 6443;
-pub const KUBELET_PORT: u16 = 10250;
-/// The WireGuard link that carries pods' traffic between nodes, and its UDP port.
-pub const POD_LINK: &str = "ashlar-pods";
-pub const POD_TUNNEL_PORT: u16 = 7445;
-/// In every API server's certificate, wherever it is reached.
-pub const SERVER_NAME: &str = "kubernetes";
-/// Archives that a worker gives to containerd before its kubelet starts.
-pub const IMAGES_FOLDER: &str = "/usr/lib/ashlar/images";
-/// Its host can never resolve, so it is never pulled from anywhere.
-pub const SANDBOX_IMAGE: &str = "ashlar.invalid/sandbox:1";
-/// What every key of these [`Settings`] begins with.
-pub const PREFIX: &str = "kubernetes.";
-/// The services that the layer's roles run. No other role may use these names.
-pub const SERVICES: [&str; 12] = [
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "kubelet",
-    "kube-proxy",
-    "kube-balancer",
-    "kube-network",
-    "kube-dns",
-    "kube-dns-address",
-    "kube-images",
-    "kube-pods",
-    "containerd",
-];
 
 const MAX_KEYS: usize = 128;
 const MAX_LENGTH: usize = 4096;
@@ -54,8 +25,21 @@ const FIXED_FLAGS: [&str; 8] = [
     "kubeconfig",
     "tls-cert-file",
 ];
-const DEFAULTS: [(&str, &str); 9] = [
+/// What a cluster is founded with, and what an empty value gives. They are stored, and not among the defaults,
+/// because they could stop the pods of a cluster that has been running without them.
+const FOUNDING: [(&str, &str); 3] =
+    [("pod_security", "baseline"), ("seccomp", "runtime-default"), ("storage_class", "default")];
+const DEFAULTS: [(&str, &str); 18] = [
+    ("api_address", ""),
     ("api_names", ""),
+    ("audit_log", "metadata"),
+    ("load_balancer_range", ""),
+    ("no_proxy", ""),
+    ("pod_security", "privileged"),
+    ("proxy", ""),
+    ("seccomp", "unconfined"),
+    ("service_proxy", "kube-proxy"),
+    ("storage_class", "optional"),
     ("domain", "cluster.local"),
     ("drain_timeout", "5m"),
     ("drift_interval", "30s"),
@@ -70,6 +54,23 @@ const DEFAULTS: [(&str, &str); 9] = [
 pub struct Settings {
     /// What was set, by whole key. Keys of a newer version stay here, and nowhere else.
     given: BTreeMap<String, String>,
+    /// Held by one controller at a time, whose API server is ready.
+    pub api_address: Option<Ipv4Addr>,
+    pub audit_log: bool,
+    pub load_balancer_range: Option<AddressRange>,
+    /// The level of the Pod Security Standards for a namespace that names none.
+    pub pod_security: &'static str,
+    /// A pod that names no seccomp profile gets the runtime's.
+    pub seccomp: bool,
+    /// Otherwise Services are left to another CNI.
+    pub kube_proxy: bool,
+    /// The class of local volumes is the cluster's default.
+    pub default_storage_class: bool,
+    /// An http:// or https:// URL, for pulling images.
+    pub proxy: Option<String>,
+    pub no_proxy: Vec<String>,
+    /// More CAs for registries and OIDC issuers, in PEM, by name.
+    pub certificates: BTreeMap<String, String>,
     /// More names and addresses for the API servers' certificates.
     pub api_names: Vec<String>,
     pub domain: String,
@@ -101,25 +102,6 @@ impl Default for Settings {
     }
 }
 
-fn list(value: &str) -> Vec<String> {
-    value.split([',', ' ']).filter(|item| !item.is_empty()).map(Into::into).collect()
-}
-
-fn range(value: &str, longest: u8) -> Result<Ipv4Net, String> {
-    let range = value.parse::<Ipv4Net>().ok().filter(|range| (12..=longest).contains(&range.prefix_len()));
-    let range = range.ok_or(format!("give an IPv4 range from /12 to /{longest}, such as 10.200.0.0/16"))?;
-    let first = range.network();
-    if first.is_loopback() || first.is_link_local() || first.is_multicast() || first.is_unspecified() {
-        return Err("those addresses cannot be routed; give a private range".into());
-    }
-    if range == range.trunc() { Ok(range) } else { Err(format!("the range begins at {first}; write that")) }
-}
-
-fn is_registry(name: &str) -> bool {
-    let (host, port) = name.split_once(':').unwrap_or((name, "443"));
-    (is_hostname(host) || host.parse::<Ipv4Addr>().is_ok()) && port.parse::<u16>().is_ok()
-}
-
 fn is_secret(key: &str) -> bool {
     key.starts_with("kubernetes.credentials.")
 }
@@ -142,6 +124,35 @@ impl Settings {
             span => Ok(span),
         };
         match key.split_once('.').unwrap_or((key, "")) {
+            ("api_address" | "load_balancer_range" | "proxy", "") if value.is_empty() => {}
+            ("api_address", "") => {
+                let address =
+                    value.parse().map_err(|_| "give a free IPv4 address of the controllers' network")?;
+                self.api_address = Some(routable(address)?);
+            }
+            ("audit_log", "") => self.audit_log = word(value, &["metadata", "none"])? != "none",
+            ("load_balancer_range", "") => self.load_balancer_range = Some(value.parse()?),
+            ("pod_security", "") => {
+                self.pod_security = word(value, &["baseline", "restricted", "privileged"])?
+            }
+            ("seccomp", "") => {
+                self.seccomp = word(value, &["runtime-default", "unconfined"])? != "unconfined"
+            }
+            ("service_proxy", "") => self.kube_proxy = word(value, &["kube-proxy", "none"])? != "none",
+            ("storage_class", "") => {
+                self.default_storage_class = word(value, &["default", "optional"])? == "default";
+            }
+            ("proxy", "") => {
+                let host = value.strip_prefix("http://").or(value.strip_prefix("https://"));
+                let problem = "give http://HOST:PORT; a password goes in kubernetes.credentials.HOST:PORT";
+                require(host.is_some_and(|host| is_registry(host.trim_end_matches('/'))), problem)?;
+                self.proxy = Some(value.trim_end_matches('/').to_ascii_lowercase());
+            }
+            ("no_proxy", "") => self.no_proxy = list(value),
+            ("certificates", name) => {
+                require(!name.is_empty(), "write kubernetes.certificates.NAME, with a name of your choice")?;
+                self.certificates.insert(name.into(), certificates(value)?);
+            }
             ("api_names", "") => {
                 let is_good = |name: &String| is_hostname(name) || name.parse::<IpAddr>().is_ok();
                 require(list(value).iter().all(is_good), "give host names and addresses, with commas")?;
@@ -162,10 +173,7 @@ impl Settings {
                 let mtu = value.parse().ok().filter(|mtu| (576..=9000).contains(mtu));
                 self.mtu = mtu.ok_or("give from 576 to 9000: 80 less than the network's own")?;
             }
-            ("network", "") => {
-                let known = ["wireguard", "none"].iter().position(|name| name.eq_ignore_ascii_case(value));
-                self.wireguard = known.ok_or("give wireguard or none")? == 0;
-            }
+            ("network", "") => self.wireguard = word(value, &["wireguard", "none"])? != "none",
             ("pod_range", "") => self.pod_range = range(value, 22)?,
             ("service_range", "") => self.service_range = range(value, 28)?,
             ("flags", rest) => {
@@ -195,7 +203,7 @@ impl Settings {
                 self.mirrors.insert(registry.into(), list(value));
             }
             ("credentials", host) => {
-                require(is_registry(host), "name the host of a registry or a mirror")?;
+                require(is_registry(host), "name the host of a registry, a mirror or the proxy")?;
                 let (user, password) = value.split_once(':').ok_or("give USER:PASSWORD")?;
                 self.credentials.insert(host.into(), (user.into(), password.into()));
             }
@@ -203,7 +211,7 @@ impl Settings {
                 let known = DEFAULTS.map(|(key, _)| key).join(", ");
                 return Err(format!(
                     "there is no such setting; after {PREFIX:?} come {known}, flags.PROGRAM.FLAG, \
-                     mirrors.REGISTRY and credentials.HOST"
+                     mirrors.REGISTRY, credentials.HOST and certificates.NAME"
                 ));
             }
         }
@@ -214,6 +222,16 @@ impl Settings {
     pub fn stored(values: &BTreeMap<String, String>) -> Self {
         let mut settings = Self {
             given: values.clone(),
+            api_address: None,
+            audit_log: true,
+            load_balancer_range: None,
+            pod_security: "",
+            seccomp: false,
+            kube_proxy: true,
+            default_storage_class: false,
+            proxy: None,
+            no_proxy: Vec::new(),
+            certificates: BTreeMap::new(),
             api_names: Vec::new(),
             domain: String::new(),
             drain_timeout: Span::seconds(0),
@@ -233,12 +251,26 @@ impl Settings {
         settings
     }
 
-    /// What an operator asks for: all of it, or an error. An empty value takes a key back to its default.
+    /// Those of a new cluster.
+    pub fn founding() -> Self {
+        Self::stored(&FOUNDING.map(|(key, value)| (format!("{PREFIX}{key}"), value.into())).into())
+    }
+
+    /// What an operator asks for: all of it, or an error. An empty value takes a key back to a new cluster's.
     pub fn changed(&self, values: &BTreeMap<String, String>) -> Result<Self, String> {
         let mut given = self.given.clone();
         for (key, value) in values {
             let (key, value) = (key.trim().to_ascii_lowercase(), value.trim());
             let name = key.strip_prefix(PREFIX).ok_or(format!("{key:?} does not begin with {PREFIX:?}"))?;
+            let founding = FOUNDING.iter().find(|(known, _)| *known == name && value.is_empty());
+            let value = match founding {
+                Some((_, value)) => (*value).to_owned(),
+                None if name.starts_with("certificates.") => {
+                    Vec::from_iter(value.split_whitespace()).join(" ")
+                }
+                None => value.to_owned(),
+            };
+            let value = value.as_str();
             if key.len() + value.len() > MAX_LENGTH || [&*key, value].concat().contains(char::is_control) {
                 return Err(format!("a setting is one line of at most {MAX_LENGTH} bytes"));
             }
@@ -254,10 +286,39 @@ impl Settings {
         if given.len() > MAX_KEYS {
             return Err(format!("Kubernetes has at most {MAX_KEYS} settings; unset some"));
         }
-        if new.pod_range.contains(&new.service_range) || new.service_range.contains(&new.pod_range) {
-            return Err("kubernetes.pod_range and kubernetes.service_range overlap; move one".into());
+        // A cluster may have stored flags that it would refuse today, and must be able to change other settings.
+        if new.flags != self.flags {
+            oidc::check(&new.flags)?;
         }
-        Ok(new)
+        new.check_network().map(|()| new)
+    }
+
+    fn check_network(&self) -> Result<(), String> {
+        let own = [self.pod_range, self.service_range];
+        let api = self.api_address.map(|address| AddressRange { first: address, last: address });
+        let is_inside = |range: &AddressRange| own.iter().any(|subnet| range.overlaps(*subnet));
+        let problem = if own[0].contains(&own[1]) || own[1].contains(&own[0]) {
+            "kubernetes.pod_range and kubernetes.service_range overlap; move one"
+        } else if api.iter().chain(&self.load_balancer_range).any(is_inside) {
+            "that overlaps kubernetes.pod_range or service_range; give free addresses of the nodes' own network"
+        } else if self
+            .load_balancer_range
+            .zip(self.api_address)
+            .is_some_and(|(range, api)| range.contains(api))
+        {
+            "kubernetes.api_address is in kubernetes.load_balancer_range; move one"
+        } else if self.wireguard && !self.kube_proxy {
+            "only another CNI can take kube-proxy's place; set kubernetes.network=none too"
+        } else {
+            return Ok(());
+        };
+        Err(problem.into())
+    }
+
+    /// Whether `address` is one that moves between nodes.
+    pub fn is_virtual(&self, address: Ipv4Addr) -> bool {
+        self.api_address == Some(address)
+            || self.load_balancer_range.is_some_and(|range| range.contains(address))
     }
 
     /// What was set. Passwords are among it only if asked for.
@@ -269,7 +330,12 @@ impl Settings {
     pub fn shown(&self) -> BTreeMap<String, String> {
         let defaults = DEFAULTS.map(|(key, value)| (format!("{PREFIX}{key}"), value.into()));
         let given = self.given.iter().map(|(key, value)| {
-            (key.clone(), if is_secret(key) { "(hidden)".into() } else { value.clone() })
+            let shown = match key.strip_prefix("kubernetes.certificates.") {
+                Some(_) => "(a certificate)",
+                None if is_secret(key) => "(hidden)",
+                None => value,
+            };
+            (key.clone(), shown.into())
         });
         defaults.into_iter().chain(given).collect()
     }
@@ -286,86 +352,5 @@ impl Settings {
     }
 }
 
-/// A range's first host: a node among its pods, or the API among the Services.
-pub fn first_host(range: Ipv4Net) -> Ipv4Addr {
-    (range.network().to_bits() + 1).into()
-}
-
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    fn set(settings: &Settings, key: &str, value: &str) -> Result<Settings, String> {
-        settings.changed(&[(format!("{PREFIX}{key}"), value.into())].into())
-    }
-
-    #[test]
-    fn a_bad_value_is_refused_with_its_cure() {
-        for (key, value, said) in [
-            ("pod_range", "10.96.0.0/14", "overlap"),
-            ("pod_range", "10.1.2.3/16", "begins at 10.1.0.0"),
-            ("pod_range", "10.1.0.0/24", "/12 to /22"),
-            ("service_range", "127.0.0.0/16", "cannot be routed"),
-            ("network", "flannel", "wireguard or none"),
-            ("flags.kubectl.v", "2", "the programs are"),
-            ("flags.kubelet.--v", "2", "without the flag's dashes"),
-            ("flags.kube-apiserver.etcd-prefix", "/ashlar", "sets this flag itself"),
-            ("mirrors.example.org", "https://me:secret@mirror.example", "a password goes in"),
-            ("credentials.example.org", "secret", "USER:PASSWORD"),
-            ("domain", "a\nb", "one line"),
-            ("domian", "x", "no such setting"),
-            ("domian", "", "no setting"),
-        ] {
-            let error = set(&Settings::default(), key, value).unwrap_err();
-            assert!(error.contains(said) && !error.contains("secret"), "{key}: {error}");
-        }
-    }
-
-    #[test]
-    fn a_password_is_given_only_to_those_who_ask_and_can_be_unset() {
-        let settings = set(&Settings::default(), "credentials.Mirror.example:5000", " me:se:cret ").unwrap();
-        assert_eq!(settings.credentials["mirror.example:5000"], ("me".into(), "se:cret".into()));
-        assert!(!format!("{settings:?} {:?}", settings.given(false)).contains("cret"));
-        assert_eq!(Settings::stored(&settings.given(true)), settings);
-        assert_eq!(set(&settings, "credentials.mirror.example:5000", "").unwrap(), Settings::default());
-    }
-
-    #[test]
-    fn a_newer_versions_key_outlives_a_change() {
-        let stored = Settings::stored(&[("kubernetes.future".into(), "1".into())].into());
-        assert_eq!(set(&stored, "mtu", "1300").unwrap().given(false)["kubernetes.future"], "1");
-    }
-
-    #[test]
-    fn subnets_end_with_the_range() {
-        let subnets = [0, 1, 256, 257, u32::MAX].map(|number| Settings::default().pod_subnet(number));
-        assert_eq!(subnets, [None, "10.244.0.0/24".parse().ok(), "10.244.255.0/24".parse().ok(), None, None]);
-    }
-
-    fn matches_slowly(pattern: &[u8], text: &[u8]) -> bool {
-        match pattern.split_first() {
-            None => text.is_empty(),
-            Some((b'*', rest)) => (0..=text.len()).any(|skip| matches_slowly(rest, &text[skip..])),
-            Some((first, rest)) => text.first() == Some(first) && matches_slowly(rest, &text[1..]),
-        }
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), ..ProptestConfig::default() })]
-
-        #[test]
-        fn patterns_match_as_by_trying_every_way(pattern in "[ab*]{0,6}", text in "[ab]{0,7}") {
-            prop_assert_eq!(matches(&pattern, &text), matches_slowly(pattern.as_bytes(), text.as_bytes()));
-        }
-
-        #[test]
-        fn what_is_taken_reads_back_the_same(key in 0..DEFAULTS.len(), value in "[0-9a-c./*, sm]{0,14}") {
-            if let Ok(settings) = set(&Settings::default(), DEFAULTS[key].0, &value) {
-                prop_assert_eq!(Settings::stored(&settings.given(true)), settings);
-            }
-        }
-    }
-}
+mod tests;

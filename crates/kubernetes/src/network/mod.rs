@@ -3,6 +3,10 @@
 //! All of it lives in the kernel, so traffic flows on while this service is down. A node has the first address
 //! of its own subnet on the link, which is how one without pods reaches them.
 
+mod guard;
+mod host_ports;
+mod policy;
+
 use std::fmt::Write;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -17,15 +21,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ed25519_dalek::SigningKey;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use self::guard::Guard;
 use super::{COMMAND_LIMIT, command, replace};
 
 pub const PLAN_FILE: &str = "plan.json";
 /// What /etc/cni/net.d links to.
 pub const CNI_CONFIGS: &str = "/var/lib/cni/net.d";
 pub const IP: &str = "/usr/bin/ip";
+/// Has a file for each pod's address. It is in /run, because no pod's sandbox outlives a boot.
+pub const LEASES: &str = "/run/cni/ashlar";
 const NFT: &str = "/usr/sbin/nft";
 const CNI_CONFIG: &str = "10-ashlar.conflist";
 const LINK: &str = ashlar_formats::kubernetes::POD_LINK;
@@ -45,6 +52,8 @@ pub struct Plan {
     /// The node's config turns forwarding on, so it is meant to route other traffic too.
     #[serde(default)]
     pub is_router: bool,
+    /// It is a worker, and can read the network policies.
+    pub guards_pods: bool,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -65,6 +74,16 @@ pub fn is_router(config: &NodeConfig) -> bool {
         .iter()
         .any(|key| config.sysctls.get(*key).is_some_and(|on| on == "1"))
         || config.firewall.as_ref().is_some_and(|firewall| firewall.forwards())
+}
+
+/// Loads `rules` in one transaction.
+pub async fn nft(rules: &str) -> Result<()> {
+    command(&[NFT, "--file", "-"], rules, COMMAND_LIMIT).await.map(drop)
+}
+
+/// Rules that delete a table, if it is there.
+pub fn removal(table: &str) -> String {
+    format!("table {table} {{}}\ndelete table {table}\n")
 }
 
 fn link_exists() -> bool {
@@ -125,8 +144,8 @@ table ip ashlar {{
         )
     }
 
-    fn cni(&self) -> String {
-        // Leases are in /run, because no pod's sandbox outlives a boot.
+    /// Plugins that others have chained after ours in `old` stay.
+    fn cni(&self, old: &Value) -> Value {
         let addresses = json!({
             "type": "host-local",
             "dataDir": "/run/cni",
@@ -134,34 +153,45 @@ table ip ashlar {{
             "routes": [{"dst": "0.0.0.0/0"}],
         });
         let plugin = json!({"type": "ptp", "mtu": self.mtu, "ipam": addresses});
-        json!({"cniVersion": "1.0.0", "name": "ashlar", "plugins": [plugin]}).to_string()
+        let chained =
+            crate::client::items(old, "/plugins").iter().filter(|other| other["type"] != plugin["type"]);
+        let plugins: Vec<_> = [&plugin].into_iter().chain(chained).collect();
+        json!({"cniVersion": "1.0.0", "name": "ashlar", "plugins": plugins})
     }
 
     async fn apply(&self) -> Result<()> {
-        command(&[NFT, "--file", "-"], &self.rules(), COMMAND_LIMIT).await?;
+        nft(&self.rules()).await?;
         fs::write(FORWARDING, "1")?;
         command(&[IP, "-batch", "-"], &self.links(link_exists()), COMMAND_LIMIT).await?;
         command(&["/usr/bin/wg", "syncconf", LINK, "/dev/stdin"], &self.tunnels(), COMMAND_LIMIT).await?;
         let path = Path::new(CNI_CONFIGS).join(CNI_CONFIG);
-        if fs::read_to_string(&path).ok() != Some(self.cni()) {
+        let old = crate::read_json(&path.to_string_lossy()).unwrap_or_default();
+        if old != self.cni(&old) {
             fs::create_dir_all(CNI_CONFIGS)?;
-            replace(&path, &self.cni())?;
+            replace(&path, &self.cni(&old).to_string())?;
         }
         Ok(())
     }
 }
 
 pub async fn run() -> Result<()> {
-    let mut applied: Option<(Vec<u8>, Instant)> = None;
+    let (mut applied, mut guard) = (None::<(Vec<u8>, Plan, Instant)>, Guard::default());
     loop {
         // A role that was taken away leaves no plan, and this service is about to be stopped.
-        if let Ok(text) = fs::read(PLAN_FILE)
-            && applied.as_ref().is_none_or(|(known, when)| *known != text || when.elapsed() > REPAIR_EVERY)
-        {
-            serde_json::from_slice::<Plan>(&text)?.apply().await?;
-            applied = Some((text, Instant::now()));
+        if let Ok(text) = fs::read(PLAN_FILE) {
+            match applied.as_ref().filter(|(known, _, when)| *known == text && when.elapsed() < REPAIR_EVERY)
+            {
+                Some((_, plan, _)) => guard.follow(plan).await?,
+                None => {
+                    let plan: Plan = serde_json::from_slice(&text)?;
+                    // First, since the rest turns forwarding on.
+                    guard.repair(&plan).await?;
+                    plan.apply().await?;
+                    applied = Some((text, plan, Instant::now()));
+                }
+            }
         }
-        sleep(Duration::from_millis(500)).await;
+        sleep(Duration::from_millis(250)).await;
     }
 }
 
@@ -172,9 +202,8 @@ pub(super) async fn remove(keep_proxy: bool, is_router: bool) -> Result<()> {
         if !is_router {
             fs::write(FORWARDING, "0")?;
         }
-        let tables = &["ip ashlar", "ip kube-proxy", "ip6 kube-proxy"][..if keep_proxy { 1 } else { 3 }];
-        let rules = tables.iter().map(|table| format!("table {table} {{}}\ndelete table {table}\n"));
-        command(&[NFT, "--file", "-"], &rules.collect::<String>(), COMMAND_LIMIT).await?;
+        let tables = ["ip ashlar", guard::TABLE, "ip kube-proxy", "ip6 kube-proxy"].map(removal);
+        nft(&tables[..if keep_proxy { 2 } else { 4 }].concat()).await?;
         command(&[IP, "link", "delete", LINK], "", COMMAND_LIMIT).await?;
     }
     Ok(())

@@ -39,7 +39,7 @@ lint:
 	scripts/setup test
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run scripts/* cli/tests/kubernetes/*.sh qemu-tests/benches/peers/by-hand qemu-tests/benches/peers/in-debian
+	shellcheck .ci/run scripts/* cli/tests/kubernetes/*.sh qemu-tests/benches/*.sh qemu-tests/tests/kubernetes/shop/*.sh qemu-tests/benches/peers/by-hand qemu-tests/benches/peers/in-debian
 
 .PHONY: dist
 dist:

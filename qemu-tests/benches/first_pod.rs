@@ -1,4 +1,4 @@
-//! Measures one VM that is a controller and a worker, from power-on to its first pod, and then an update of it.
+//! Measures one VM that is a controller and a worker, from power-on to its first pod beside a plain script, and then an update of it.
 
 #[allow(dead_code)]
 #[path = "../tests/kubernetes/site.rs"]
@@ -7,26 +7,32 @@ mod site;
 use std::time::{Duration, Instant};
 
 use ashlar_formats::units::ByteSize;
-use ashlar_qemu_tests::{Desk, Image, succeed};
+use ashlar_qemu_tests::{Desk, Image, measure, succeed, within};
 use ashlar_vm::console;
 use serde_json::{Value, json};
 
 use self::site::{Site, is_ready, saved_busybox};
 
 const VM: &str = "test-1";
-/// One emulated CPU is too slow for the usual leases, and a lone controller has no use for them.
-const FOUNDER: &str = "roles = ['kubernetes-worker']
-    [cluster.bootstrap.kubernetes]
-    'flags.kube-controller-manager.leader-elect' = 'false'
-    'flags.kube-scheduler.leader-elect' = 'false'";
+const HARDWARE: &str = "--cpus 1 --memory 3GiB";
+/// Prints the processor time of each program, with that of its children that have ended.
+const PROFILE: &str = r#"cat /proc/[0-9]*/stat 2>/dev/null | sed 's/ (\(.*\)) / \1 /' | awk '
+    { name = $2; getline words < ("/proc/" $1 "/cgroup"); sub(".*/", "", words) }
+    name == "role-manager" { name = words }
+    { ticks[name] += $14 + $15 + $16 + $17 }
+    END { for (name in ticks) if (ticks[name] > 150) printf "%.0f %s\n", ticks[name] / 100, name }' | sort -rn | xargs"#;
 const POD: &str = "{apiVersion: v1, kind: Pod, metadata: {name: first}, spec: {containers: [
     {name: first, image: 'example.test/busybox:1', command: [sh, -c, 'trap exit TERM; sleep 9999 & wait']}]}}";
 
 fn image(text: &str) -> Image {
+    let script = json!(["/usr/bin/sh", "-c", include_str!("plain-kubernetes.sh")]);
     let manifest = format!(
-        "include = ['jobs', 'kubernetes']\nimages = [{{ from = {} }}]\nfiles = [{{ to = '/etc/note', text = '{text}' }}]
+        "include = ['jobs', 'debug', 'kubernetes']\nimages = [{{ from = {} }}]\nfiles = [{{ to = '/etc/note', text = '{text}' }}]
+         packages = [{{ deb = 'curl', take = ['/usr/bin/curl'] }}, {{ deb = 'openssl', take = ['/usr/bin/openssl'] }}]
+         roles.plain.services.plain = {{ command = {script}, env.POD = {}, privileged = true }}
          kernel.cmdline = ['tsc=reliable']\ndisk.compression = 'zstd'\nnode.roles = []",
-        json!(saved_busybox())
+        json!(saved_busybox()),
+        json!(POD)
     );
     Image::with("kubernetes-figures", &manifest)
 }
@@ -44,35 +50,49 @@ fn metric(all: &str, name: &str) -> u64 {
         .unwrap()
 }
 
+/// Prints when each of `lines` appears on a VM's console.
+fn time_lines(site: &Site, vm: &str, started: Instant, lines: &[(&str, &str)]) {
+    for (line, what) in lines {
+        within(site.patience, line, || console::whole(&site.desk.folder(vm)).contains(line).then_some(()));
+        println!("| {what} | {:.0} s |", started.elapsed().as_secs_f64());
+    }
+}
+
+fn plain_script(site: &Site) {
+    let (desk, started) = (&site.desk, Instant::now());
+    std::fs::write(desk.home.path().join("plain.toml"), "roles = ['plain']").unwrap();
+    println!("| The plain script, from power-on until | Time |\n|---|---|");
+    desk.ok(&format!("vm start test-3 {HARDWARE} --node-config plain.toml"));
+    let own =
+        ["the API server answers", "the controller manager has started", "a pod runs"].map(|it| (it, it));
+    time_lines(site, "test-3", started, &[&[("ashlar: ready", "the script runs")], &own[..]].concat());
+    println!("\nCPU-seconds: {}\n", site.on_node("test-3", PROFILE));
+    desk.ok("vm kill test-3");
+    desk.ok("vm rm test-3");
+}
+
 fn first_pod(site: &Site) {
     let (desk, started) = (&site.desk, Instant::now());
     let row = |what: &str| println!("| {what} | {:.0} s |", started.elapsed().as_secs_f64());
-    std::fs::write(desk.home.path().join("node.toml"), FOUNDER).unwrap();
-    println!("| From power-on until | Time |\n|---|---|");
+    println!("| Ashlar, from power-on until | Time |\n|---|---|");
     std::thread::scope(|scope| {
-        scope.spawn(|| desk.ok("cluster up --nodes 1 --memory 3GiB --node-config node.toml"));
-        for (line, what) in [
+        scope.spawn(|| desk.ok(&format!("cluster up --nodes 1 --role kubernetes-worker {HARDWARE}")));
+        let lines = [
             ("Secure Boot on", "init runs"),
             ("founded a cluster", "/var is made"),
             ("[curator] serving", "etcd answers"),
-        ] {
-            ashlar_qemu_tests::eventually(line, || {
-                console::whole(&desk.folder(VM)).contains(line).then_some(())
-            });
-            row(what);
-        }
+            ("elected to keep", "the API server answers"),
+        ];
+        time_lines(site, VM, started, &lines);
         desk.until_ok(&format!("cluster kubeconfig --output kubeconfig --via {VM}"));
-        site.until("namespace/default", "there", Value::is_object);
-        row("the API server answers");
         site.apply("first", POD, "");
-        site.until("nodes", "ready", |nodes| is_ready(&nodes["items"][0]));
-        row("the Node is Ready");
         // No pod is admitted before this is there.
         site.until("serviceaccount/default --namespace=default", "there", Value::is_object);
         row("the controller manager has started");
         site.until("pod/first --namespace=default", "ready", is_ready);
         row("a pod runs");
     });
+    println!("\nCPU-seconds: {}", site.on_node(VM, PROFILE));
 }
 
 fn idle_worker(site: &Site) {
@@ -109,7 +129,10 @@ fn main() {
     let mut site = Site::of(Desk::new(image("a small file")));
     // A slow host is to be measured, where a test would give up.
     site.patience *= 4;
-    first_pod(&site);
-    update(&site.desk);
-    idle_worker(&site);
+    let ashlar = || first_pod(&site);
+    let rest = || {
+        update(&site.desk);
+        idle_worker(&site);
+    };
+    measure::run_parts(&[("plain", &|| plain_script(&site)), ("ashlar", &ashlar), ("then", &rest)]);
 }

@@ -148,7 +148,7 @@ impl RoleManager {
 }
 
 /// The service `kube-shutdown`. Init also stops it when its spec changes, which is no reason to stop pods.
-pub async fn pass_shutdown_to_kubelet() -> Result<()> {
+pub async fn pass_shutdown_to_kubelet() -> anyhow::Result<()> {
     signal(SignalKind::terminate())?.recv().await;
     let status = Init::at(SOCKET_PATH.into()).status().await?;
     if status.shutting_down { ashlar_kubernetes::announce_shutdown() } else { Ok(()) }

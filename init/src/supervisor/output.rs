@@ -129,9 +129,7 @@ async fn read(
                 console::echo(&service, line);
             }
             tail.send_modify(|tail| {
-                tail.push_back(
-                    ashlar_formats::text::printable(&line[..line.floor_char_boundary(TAIL_WIDTH)]).into(),
-                );
+                tail.push_back(printable(&line[..line.floor_char_boundary(TAIL_WIDTH)]).into());
                 tail.drain(..tail.len().saturating_sub(TAIL_LINES));
             });
         });

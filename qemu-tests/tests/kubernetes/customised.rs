@@ -81,7 +81,7 @@ fn long_another_cni_and_a_mirror_serve_and_an_update_drains_the_worker() {
     site.ok("delete poddisruptionbudget web");
     succeed(&mut update(""));
     let moved = running();
-    assert_ne!(moved, pod, "a pod that was evicted is replaced, and one that was only rebooted is not");
+    assert_ne!(moved, pod, "a pod that was evicted is replaced");
     assert_eq!(site.sh(&moved, "cat /data/history"), "started\nstopped\nstarted");
     assert_eq!(site.desk.json("node status --node test-1")["version"], "2");
 }

@@ -1,8 +1,10 @@
 //! Kubernetes on a cluster of VMs. A boot is dear, so one cluster serves many checks.
 
+mod add_ons;
 mod customised;
 mod download;
 mod records;
+mod shop;
 mod site;
 
 use std::io::{BufRead, BufReader};
@@ -157,15 +159,23 @@ fn traffic_flows_without_the_kubelet(site: &Site, [near, far]: &[Pod; 2]) {
 }
 
 #[test]
-fn one_machine_with_both_roles_runs_a_pod_with_no_registry() {
-    let site = Site::up(1);
-    site.desk.ok("cluster role add test-1 kubernetes-worker");
-    site.apply("shop", &include_str!("workload.yaml").replace("replicas: 2", "replicas: 1"), "--wait 10m");
-    site.until("nodes", "ready", |nodes| is_ready(&nodes["items"][0]));
-    let pods = site.until("pods", "ready", |pods| is_ready(&pods["items"][0]));
-    let pod = pods["items"][0]["metadata"]["name"].as_str().unwrap();
-    assert_eq!(site.sh(pod, "cat /config/word; wget -qO- web"), format!("plain{pod}"));
+fn one_machine_runs_pods_with_a_claim_and_a_policy_and_no_registry() {
+    let site = Site::up_by(site::image("kubernetes", ""), "--nodes 1 --role kubernetes-worker");
+    site.apply("shop", include_str!("first.yaml"), "--wait 10m");
+    ["pod/client", "pod/web"].iter().for_each(|pod| drop(site.until(pod, "ready", is_ready)));
+    assert_eq!(site.sh("client", "grep -q 'Seccomp:.2' /proc/1/status; wget -qO- web"), "served");
     site.reached("a pod answers by its Service's name");
+
+    site.sh("web", "dd if=/dev/zero of=/pages/filler bs=1M count=33 2>&1 | grep 'No space'");
+    site.desk.fails("cluster role remove test-1 kubernetes-worker", "--give-up-volumes shop/pages");
+    let (version, spec) = ("networking.k8s.io/v1", json!({"podSelector": {}}));
+    create(
+        &site,
+        &json!({"apiVersion": version, "kind": "NetworkPolicy", "metadata": {"name": "none"}, "spec": spec}),
+    );
+    site.sh("client", "timeout 8 wget -qO- web && exit 1; nslookup web.shop.svc.test.internal");
+    site.ok("delete networkpolicy/none");
+    assert_eq!(site.sh("client", "wget -qO- web"), "served");
     records::kubeconfigs(&site);
 }
 
@@ -194,7 +204,8 @@ fn long_a_controller_and_two_workers_do_all_that_is_asked() {
     traffic_flows_without_the_kubelet(&site, &pods);
 
     site.desk.ok("node reboot --node test-3");
-    site.sh(&pods[1].name, "[ $(wc -l </data/history) = 3 ]");
+    site.until(&format!("pod/{}", pods[1].name), "replaced", |pod| !is_ready(pod));
+    let pods = web_pods(&site);
     assert_eq!(site.sh(&pods[1].name, "cat /data/history"), "started\nstopped\nstarted");
     site.sh(&pods[0].name, &format!("until wget -qO- -T 3 web | grep {}; do :; done", pods[1].name));
     site.reached("a worker is back from a reboot");

@@ -56,6 +56,7 @@ pub fn bundles(site: &Site) {
             found["reason"].as_str().map(String::from)
         })
     };
+    site.desk.ok("cluster config set kubernetes.drift_interval=3s");
     site.apply("widgets", &[WIDGETS, EXTRA].concat(), "--wait 4m");
     site.ok(r#"patch widget/first --type=merge --patch {"size":2}"#);
     site.ok("delete configmap/extra --wait=false");

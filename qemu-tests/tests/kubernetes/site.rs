@@ -2,12 +2,15 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use ashlar_qemu_tests::{Desk, Image, PATIENCE, eventually, succeed, within};
 use serde_json::{Value, json};
+
+pub type Check = (&'static str, fn(&Site));
 
 pub struct Site {
     pub desk: Desk,
@@ -16,7 +19,7 @@ pub struct Site {
     started: Instant,
 }
 
-fn tools() -> std::path::PathBuf {
+pub fn tools() -> std::path::PathBuf {
     let home = || Path::new(&std::env::var_os("HOME").unwrap()).join(".cache");
     std::env::var_os("XDG_CACHE_HOME").map_or_else(home, Into::into).join("ashlar-tools")
 }
@@ -57,7 +60,13 @@ pub fn saved_busybox() -> std::path::PathBuf {
 
 /// `more` is TOML for the end of the manifest's top level.
 pub fn image(label: &str, more: &str) -> Image {
+    image_with_layers(label, "", more)
+}
+
+/// `layers` are more items for `include`.
+pub fn image_with_layers(label: &str, layers: &str, more: &str) -> Image {
     let (top, tables) = include_str!("manifest.toml").split_once("\n\n").unwrap();
+    let top = top.replace("\"kubernetes\"]", &format!("\"kubernetes\", {layers}]"));
     Image::with(
         label,
         &format!("images = [{{ from = {} }}]\n{top}\n{more}\n{tables}", json!(saved_busybox())),
@@ -74,8 +83,13 @@ impl Site {
     }
 
     pub fn up_with(image: Image, nodes: u8) -> Self {
+        Self::up_by(image, &format!("--nodes {nodes}"))
+    }
+
+    /// `options` are for `cluster up`.
+    pub fn up_by(image: Image, options: &str) -> Self {
         let site = Self::of(Desk::new(image));
-        site.desk.ok(&format!("cluster up --nodes {nodes} --cpus 1 --timeout 900"));
+        site.desk.ok(&format!("cluster up {options} --cpus 1 --timeout 900"));
         site.desk.ok("cluster kubeconfig --output kubeconfig");
         site.reached("the cluster is up");
         site
@@ -124,6 +138,21 @@ impl Site {
             eprint!("{}", String::from_utf8_lossy(&output.stderr));
             output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
         })
+    }
+
+    /// Runs `script` as root on a node.
+    pub fn on_node(&self, vm: &str, script: &str) -> String {
+        succeed(self.desk.command(&format!("node exec --node {vm} -- sh -ec")).arg(script)).trim().into()
+    }
+
+    /// Runs every check, whether or not an earlier one has failed.
+    pub fn check_each(&self, checks: &[Check]) {
+        let has_failed = |(name, check): &&Check| {
+            let outcome = catch_unwind(AssertUnwindSafe(|| check(self)));
+            self.reached(&format!("{name}: {}", if outcome.is_ok() { "works" } else { "FAILED" }));
+            outcome.is_err()
+        };
+        assert_eq!(Vec::from_iter(checks.iter().filter(has_failed).map(|(name, _)| *name)), [""; 0]);
     }
 
     /// Stores a bundle of one file.

@@ -64,4 +64,4 @@ stringData: {word: never-in-the-clear}
 # Last, since the order in a bundle must not matter.
 apiVersion: v1
 kind: Namespace
-metadata: {name: shop}
+metadata: {name: shop, labels: {pod-security.kubernetes.io/enforce: privileged}}

@@ -37,7 +37,7 @@ own=default.svc.cluster.local
 differences=0
 for name in {web,WEB,plain,db,empty,gone,db-0.db,10-244-1-3.db,10-244-1-4.db,10-244-2-2.web}.$own \
     {_http._tcp.web,_stats._udp.db,_http._udp.web}.$own:SRV alias.$own:A,CNAME 10-1-2-3.default.pod.cluster.local:A,AAAA \
-    {default.svc,svc,pod,gone.svc,gone}.cluster.local:A cluster.local:A,SOA,NS ns.dns.cluster.local:A dns-version.cluster.local:TXT \
+    {default.svc,svc,pod,gone.svc,gone}.cluster.local:A cluster.local:A,SOA dns-version.cluster.local:TXT \
     {9.0.96.10,2.1.244.10,3.1.244.10,2.2.244.10}.in-addr.arpa:PTR; do
     [[ $name == *:* ]] || name=$name:A,AAAA,SRV
     for kind in $(tr , ' ' <<<"${name#*:}"); do
@@ -48,5 +48,7 @@ for name in {web,WEB,plain,db,empty,gone,db-0.db,10-244-1-3.db,10-244-1-4.db,10-
         done
     done
 done
+# CoreDNS has these only when it runs behind a Service.
 says "$address" ask 53 kube-dns.kube-system.svc.cluster.local
+says "$address" ask 53 cluster.local NS
 [ $differences = 0 ]

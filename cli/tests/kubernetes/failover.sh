@@ -14,7 +14,7 @@ etcd=$!
 cp -r "$SERVICES/kube-apiserver" second
 mapfile -d '' command <"/proc/$(pgrep -x kube-apiserver)/cmdline"
 (cd second && exec "${there[@]}" unshare --uts sh -c 'hostname second && exec "$@"' - "${command[@]}" 2>log) &
-soon kubectl --server=https://192.0.2.2:6443 get --raw /readyz
+soon kubectl --server=https://192.0.2.2:6443 --tls-server-name=kubernetes get --raw /readyz
 
 for number in 1 2; do
     cp -r "$SERVICES/kube-api-address" address-$number

@@ -37,6 +37,7 @@ fn run(script: &str) {
         .current_dir(desk.project());
     shell.envs(usual.get_envs().filter_map(|(name, value)| Some((name, value?))));
     shell.env("PATH", format!("{}:{}", programs.display(), env::var("PATH").unwrap()));
+    shell.env("NODE", node.address().to_string());
     assert!(shell.env("SERVICES", node.host.path("/var/lib/services")).status().unwrap().success());
 }
 

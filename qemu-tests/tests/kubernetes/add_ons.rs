@@ -6,15 +6,17 @@ use serde_json::Value;
 use crate::site::{self, Site, is_ready};
 
 const VM: &str = "test-1";
+const SETTINGS: &str = "load_balancer_range = '10.0.2.200-10.0.2.209'";
 const MANIFEST: &str = r#"
-node.cluster.bootstrap.kubernetes.load_balancer_range = "10.0.2.200-10.0.2.209"
 [[packages]]
 deb = "kmod"
 take = ["/usr/bin/kmod"]
 [[packages]]
 deb = "nfs-ganesha-mem"
 whole = true
-without = ["python3", "dbus", "rpcbind", "nfs-common"]
+[[packages]]
+deb = "nfs-ganesha"
+whole = true
 [[files]]
 to = "/opt/own/note"
 text = "from the image"
@@ -121,7 +123,7 @@ fn a_reboot_runs_hooks_and_keeps_data(site: &Site) {
 
 #[test]
 fn long_one_machine_has_what_add_ons_need() {
-    let image = site::image_with_layers("kubernetes-add-ons", "'gvisor'", MANIFEST);
+    let image = site::image_with("kubernetes-add-ons", "'gvisor'", SETTINGS, MANIFEST);
     let site = Site::up_by(image, "--nodes 1 --memory 3GiB --role kubernetes-worker,nfs");
     site.apply("shop", include_str!("add_ons.yaml"), "--drift report --wait 10m");
     site.check_each(&[

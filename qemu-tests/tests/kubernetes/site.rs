@@ -60,12 +60,13 @@ pub fn saved_busybox() -> std::path::PathBuf {
 
 /// `more` is TOML for the end of the manifest's top level.
 pub fn image(label: &str, more: &str) -> Image {
-    image_with_layers(label, "", more)
+    image_with(label, "", "", more)
 }
 
-/// `layers` are more items for `include`.
-pub fn image_with_layers(label: &str, layers: &str, more: &str) -> Image {
+/// `layers` are more items for `include`, and `settings` more lines for Kubernetes's.
+pub fn image_with(label: &str, layers: &str, settings: &str, more: &str) -> Image {
     let (top, tables) = include_str!("manifest.toml").split_once("\n\n").unwrap();
+    let tables = tables.replace("domain =", &format!("{settings}\ndomain ="));
     let top = top.replace("\"kubernetes\"]", &format!("\"kubernetes\", {layers}]"));
     Image::with(
         label,

@@ -38,6 +38,8 @@ pub struct Service {
     asked: String,
     /// Its traffic may not cross to another node.
     is_local: bool,
+    /// It has our condition, which outlasts its address when its type changes.
+    is_marked: bool,
     pub place: Option<Place>,
 }
 
@@ -50,6 +52,7 @@ impl Service {
             is_ours: object["spec"]["type"] == "LoadBalancer"
                 && object["spec"]["loadBalancerClass"].is_null(),
             is_served: condition.is_none() && !items(object, "/status/loadBalancer/ingress").is_empty(),
+            is_marked: condition.is_some(),
             asked: text(object, "/spec/loadBalancerIP").into(),
             is_local: object["spec"]["externalTrafficPolicy"] == "Local",
             place: address
@@ -170,7 +173,7 @@ pub async fn reconcile(curator: &Curator, client: &Client, nodes: &Mirror<Node>)
                     address,
                     node: holder(key, service, &nodes_now, &slices_now, &load),
                 });
-                if place != service.place {
+                if place != service.place || place.is_none() && service.is_marked {
                     place.iter().for_each(|place| *load.entry(place.node.clone()).or_default() += 1);
                     let path = format!(
                         "/api/v1/namespaces/{namespace}/services/{name}/status?fieldManager=ashlar&force=true"

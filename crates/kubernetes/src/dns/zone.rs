@@ -163,7 +163,7 @@ impl Zone {
                     zone.add(&own, address_record(*address));
                     zone.add_host(&host, *address, &own, ports);
                 } else {
-                    zone.add_address(&host, *address);
+                    zone.add_host(&host, *address, &host, ports);
                 }
             }
         }
@@ -210,16 +210,12 @@ impl Zone {
         }
     }
 
-    fn add_address(&mut self, host: &str, address: IpAddr) {
+    fn add_host(&mut self, host: &str, address: IpAddr, service: &str, ports: &Ports) {
         self.add(host, address_record(address));
         if let IpAddr::V4(address) = address {
             let reversed = Ipv4Addr::from_bits(address.to_bits().swap_bytes());
             self.add(&format!("{reversed}.in-addr.arpa"), RData::PTR(PTR(name(host))));
         }
-    }
-
-    fn add_host(&mut self, host: &str, address: IpAddr, service: &str, ports: &Ports) {
-        self.add_address(host, address);
         for (label, port) in ports {
             let record = RData::SRV(SRV { priority: 0, weight: 0, port: *port, target: name(host) });
             let named = label.as_ref().map(|label| format!("{label}.{service}"));

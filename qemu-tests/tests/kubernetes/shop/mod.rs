@@ -18,9 +18,8 @@ const REGISTRY: &str = "192.0.2.53:5000";
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 200);
 const FRONT: &str = "test-2";
 const BACK: &str = "test-3";
+const SETTINGS: &str = "load_balancer_range = '10.0.2.200-10.0.2.209'\napi_address = '10.0.2.100'";
 const MANIFEST: &str = r#"
-node.cluster.bootstrap.kubernetes.load_balancer_range = "10.0.2.200-10.0.2.209"
-node.cluster.bootstrap.kubernetes.api_address = "10.0.2.100"
 [[packages]]
 deb = "docker-registry"
 take = ["/usr/bin/docker-registry"]
@@ -66,7 +65,12 @@ fn registry() -> PathBuf {
 
 fn version(number: u8) -> Image {
     let files = format!("[[files]]\nfrom = {}\nto = '/srv/registry'", json!(registry().join("registry")));
-    site::image(&format!("kubernetes-shop-{number}"), &format!("version = '{number}'\n{MANIFEST}\n{files}"))
+    site::image_with(
+        &format!("kubernetes-shop-{number}"),
+        "",
+        SETTINGS,
+        &format!("version = '{number}'\n{MANIFEST}\n{files}"),
+    )
 }
 
 fn give(site: &Site, line: &str, input: &Path) {

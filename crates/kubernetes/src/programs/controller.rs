@@ -65,8 +65,8 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
         ("etcd-cafile", "etcd-ca.pem"),
         ("etcd-certfile", "etcd.pem"),
         ("etcd-keyfile", "etcd.pem"),
-        // The curator compacts all of etcd.
-        ("etcd-compaction-interval", "0"),
+        // The curator compacts all of etcd. With 0, the API server's caches would not hear of that.
+        ("etcd-compaction-interval", "876000h"),
         ("encryption-provider-config", "encryption.json"),
         ("authentication-config", "authentication.json"),
         ("authorization-mode", "Node,RBAC"),

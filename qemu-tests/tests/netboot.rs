@@ -4,6 +4,9 @@
 //! machine ─ switch (10.0.1.1, the site's dnsmasq) ─ eth0 (10.0.1.2, `ashlar netboot`, in a namespace apart)
 //! ```
 
+#[path = "firmware/nvram.rs"]
+#[allow(dead_code)]
+mod nvram;
 #[path = "network/site.rs"]
 #[allow(dead_code)]
 mod site;
@@ -14,6 +17,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use ashlar_formats::netboot::option;
+use ashlar_formats::network::Mac;
 use ashlar_formats::network::dhcp4::{Message, kind};
 
 use ashlar_formats::units::GIB;
@@ -371,14 +375,36 @@ fn long_flashed_and_netbooted_machines_form_a_cluster() {
     });
 }
 
-/// The card's option ROM is iPXE. Nothing signs it, so Secure Boot is off.
-fn ipxe_machine(image: &Image) -> Vm {
-    let mut vm = machine(image, "");
+fn machine_without_secure_boot(image: &Image, card_options: &str) -> Vm {
+    let mut vm = machine(image, card_options);
     vm.machine.tpm = false;
     vm.enter_setup_mode();
     let manifest = fs::read_to_string(vm.path("ashlar.toml")).unwrap();
     fs::write(vm.path("ashlar.toml"), manifest + "\n[secure_boot]\nenrol = 'never'\n").unwrap();
     vm
+}
+
+/// Only without Secure Boot does the stub look at what it is passed.
+#[test]
+fn long_a_pxe_entry_with_optional_data_boots() {
+    isolated(Image::standard, |site, other| {
+        let vm = machine_without_secure_boot(&other.image, ",romfile=,addr=0x10");
+        nvram::boot_next_by_pxe(&vm, 0x10, MAC.parse::<Mac>().unwrap().0, b"RC");
+        let _dhcp = site.dnsmasq(SITE_DHCP);
+        serve(&vm, "");
+        let mut guest = vm.boot();
+        let entry = guest.expect("starting Boot");
+        assert!(entry.contains("\"Vendor\"") && entry.contains("IPv4("), "{entry}");
+        guest.ready();
+        assert!(guest.sh(FACTS).ends_with(" 0 tmpfs"));
+        assert_eq!(guest.console().matches("starting Boot").count(), 1, "another entry took over");
+        logged(&vm, &["asking by PXE", "boot.efi by TFTP", "ready"]);
+    });
+}
+
+/// The card's option ROM is iPXE. Nothing signs it, so Secure Boot is off.
+fn ipxe_machine(image: &Image) -> Vm {
+    machine_without_secure_boot(image, "")
 }
 
 #[test]

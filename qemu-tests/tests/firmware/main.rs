@@ -1,6 +1,9 @@
 //! Firmware that is not set up for us: Microsoft's keys, leftovers in NVRAM, a BIOS, and a stick made by copying files.
 
+#[allow(dead_code)]
 mod nvram;
+mod option_rom;
+mod refusals;
 mod shim;
 #[path = "../network/site.rs"]
 #[allow(dead_code)]

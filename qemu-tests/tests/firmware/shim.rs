@@ -91,14 +91,21 @@ fn a_factory_machine_with_the_mok_installs_updates_and_rolls_back() {
     assert_shim_refuses(&vm.boot());
 }
 
-/// Debian's shim with a later SBAT level, signed by `signer`'s KEK in place of Microsoft.
+/// Debian's shim with a later SBAT level.
 fn later_shim(vm: &Vm, signer: &Image, name: &str) -> PathBuf {
+    changed_shim(vm, signer, name, |bytes| {
+        let levels = Pe::parse(bytes.to_vec()).unwrap().section(".sbatlevel").unwrap().to_vec();
+        let automatic = bytes.windows(levels.len()).position(|window| window == levels).unwrap() + 12;
+        let level = "sbat,1,2999010100";
+        bytes[automatic..][..level.len()].copy_from_slice(level.as_bytes());
+    })
+}
+
+/// Debian's shim after `change`, signed by `signer`'s KEK in place of Microsoft.
+fn changed_shim(vm: &Vm, signer: &Image, name: &str, change: fn(&mut [u8])) -> PathBuf {
     host(vm, "mcopy -n -i system.raw@@1M ::/EFI/BOOT/BOOTX64.EFI shim");
     let mut bytes = fs::read(vm.path("shim")).unwrap();
-    let levels = Pe::parse(bytes.clone()).unwrap().section(".sbatlevel").unwrap().to_vec();
-    let automatic = bytes.windows(levels.len()).position(|window| window == levels).unwrap() + 12;
-    let level = "sbat,1,2999010100";
-    bytes[automatic..][..level.len()].copy_from_slice(level.as_bytes());
+    change(&mut bytes);
     fs::write(vm.path("shim"), bytes).unwrap();
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let script = "while sbverify --list shim | grep '^signature'; do sbattach --remove shim; done
@@ -167,6 +174,44 @@ fn long_a_new_shim_is_resealed_for_and_another_mok_opens_nothing() {
         cause.contains("locked: this boot has started a program signed by \"test db\" (PCR 7)"),
         "{cause}"
     );
+}
+
+/// Shim measures a MOK under the name of its list, so no node can predict PCR 7 under this one.
+fn rename_mok_list(shim: &mut [u8]) {
+    let (old, new) = (wide("MokListRT"), wide("MokListV2"));
+    while let Some(at) = shim.windows(old.len()).position(|window| window == old) {
+        shim[at..][..new.len()].copy_from_slice(&new);
+    }
+}
+
+#[test]
+fn long_a_node_that_a_new_shim_locks_goes_back_to_the_old_one() {
+    let (image, stranger) = (first(), Image::foreign("standard", ""));
+    let vm = Vm::new(&image);
+    nvram::from_factory(&vm);
+    nvram::enrol(&vm, "db", &stranger, "KEK.crt");
+    nvram::enrol(&vm, "mok", &image, "db.crt");
+    let surprising = with_shim("5", &changed_shim(&vm, &stranger, "surprising-shim.efi", rename_mok_list));
+
+    let mut guest = vm.boot_ready();
+    guest.sh("echo intact >/var/marker; sync");
+    succeed(&mut update(&guest, &surprising));
+    guest.expect("shim is replaced by that of version 5");
+    guest.power_off();
+
+    nvram::boot_next(&vm, "\\EFI\\ashlar\\systemd-bootx64.efi", &[]);
+    let mut guest = vm.boot();
+    assert!(guest.failed().contains("the state volume is locked"));
+    guest.expect("ashlar: rebooting");
+    guest.ready();
+    assert!(guest.console().contains("locked under a new shim; rebooting through the old one"));
+    assert_eq!(guest.sh("cat /var/marker"), "intact");
+    let warning = eventually("a warning", || guest.status().warnings.into_values().next());
+    assert!(warning.contains("the state volume stayed locked when it was tried"), "{warning}");
+    guest.power_off();
+    host(&vm, "mtype -i system.raw@@1M ::/EFI/ashlar/systemd-bootx64.efi >first");
+    let original = format!("mtype -i '{}@@1M' ::/EFI/BOOT/BOOTX64.EFI", image.out("test.raw").display());
+    host(&vm, &format!("{original} | cmp - first"));
 }
 
 #[test]

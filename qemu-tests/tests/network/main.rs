@@ -1,5 +1,7 @@
 //! A node on a data-centre network, against dnsmasq and chrony.
 
+mod bmc;
+mod neighbours;
 mod seeded;
 mod site;
 

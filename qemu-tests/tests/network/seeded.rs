@@ -92,3 +92,23 @@ fn long_a_fat_volume_gives_a_config_and_cloud_config_is_named_and_ignored() {
     assert_eq!(guest.sh("hostname"), "seeded");
     assert!(!guest.console().contains("no address after"));
 }
+
+/// Where Proxmox puts it on its default machine: the secondary master of an i440FX's IDE controller.
+#[test]
+fn long_an_ide_cd_gives_a_config_before_any_role_starts() {
+    let mut vm = Vm::new(&Image::standard());
+    vm.skip_firmware();
+    seed(
+        &vm,
+        "hostname = 'seeded'\nroles = ['probe']",
+        "xorriso -as mkisofs -R -V cidata -o seed.iso user-data",
+    );
+    vm.add(&["-machine", "pc", "-drive", "if=none,id=seed,media=cdrom,file=seed.iso"]);
+    vm.add(&["-device", "ide-cd,bus=ide.1,drive=seed"]);
+    let mut guest = vm.boot_ready();
+    assert_eq!(
+        guest.sh("hostname; cat /sys/block/sr0/device/../../scsi_host/*/proc_name"),
+        "seeded\nata_piix"
+    );
+    assert_eq!(guest.status().config.source, ConfigSource::Nocloud);
+}

@@ -5,8 +5,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use ashlar_disk::{ESP_SIZE, LEAST_STATE_SIZE};
@@ -70,30 +69,29 @@ pub async fn check(node: &Arc<Node>, release: &Release, disk: &DiskInfo) -> Resu
 }
 
 fn firmware() -> Result<String> {
-    // A refused installation is tried again and again, which must not wear the flash out.
-    static STORES_VARIABLES: AtomicBool = AtomicBool::new(false);
+    // A refused installation is tried again and again, which must not wear the flash out. A write that fails can wear
+    // it too: when the store is full, Linux first has the firmware collect its garbage.
+    static TRIAL: LazyLock<Result<()>> = LazyLock::new(store_trial_variable);
     let width = fs::read_to_string("/sys/firmware/efi/fw_platform_size").unwrap_or_default();
     ensure!(
         width.trim() != "32",
         "the firmware is 32-bit UEFI, and only 64-bit UEFI can start the boot loader"
     );
-    if !STORES_VARIABLES.load(Ordering::Relaxed) {
-        let trial = || {
-            efi::write(TRIAL_VENDOR, TRIAL_VARIABLE, &[1; TRIAL_SIZE])?;
-            let kept = efi::read(TRIAL_VENDOR, TRIAL_VARIABLE)?;
-            efi::delete(TRIAL_VENDOR, TRIAL_VARIABLE)?;
-            ensure!(kept.is_some_and(|kept| kept == [1; TRIAL_SIZE]), "it gave back another value");
-            anyhow::Ok(())
-        };
-        if let Err(error) = trial() {
-            bail!(
-                "the firmware cannot store a boot entry ({error:#}); delete old entries or unlock its variables in \
-                 its setup, or write the disk image to the disk"
-            );
-        }
-        STORES_VARIABLES.store(true, Ordering::Relaxed);
+    if let Err(error) = &*TRIAL {
+        bail!(
+            "the firmware cannot store a boot entry ({error:#}); delete old entries or unlock its variables in \
+             its setup, or write the disk image to the disk"
+        );
     }
     Ok(format!("UEFI, Secure Boot {}, and it can store a boot entry", SecureBoot::read()))
+}
+
+fn store_trial_variable() -> Result<()> {
+    efi::write(TRIAL_VENDOR, TRIAL_VARIABLE, &[1; TRIAL_SIZE])?;
+    let kept = efi::read(TRIAL_VENDOR, TRIAL_VARIABLE)?;
+    efi::delete(TRIAL_VENDOR, TRIAL_VARIABLE)?;
+    ensure!(kept.is_some_and(|kept| kept == [1; TRIAL_SIZE]), "it gave back another value");
+    Ok(())
 }
 
 fn driver(kernel: &str, disk: &DiskInfo) -> Result<String> {

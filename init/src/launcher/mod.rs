@@ -6,6 +6,7 @@
 mod container;
 mod filter;
 mod sandbox;
+mod timers;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -65,6 +66,10 @@ fn prepare(file: &Path) -> Result<(Command, Option<File>)> {
     if let Some(cgroup) = &plan.cgroup {
         fs::write(cgroup.join("cgroup.procs"), "0")
             .with_context(|| format!("cannot join {}", cgroup.display()))?;
+    }
+    if plan.cgroup.as_ref().is_some_and(|cgroup| cgroup.starts_with(ashlar_formats::control::SERVICE_CGROUPS))
+    {
+        timers::relax_if_emulated();
     }
     // Even 0, or it would keep that of the role manager that started it. A user namespace may refuse.
     let _ = fs::write("/proc/self/oom_score_adj", plan.oom_score_adjust.to_string());

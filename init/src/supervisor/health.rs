@@ -45,7 +45,7 @@ impl Watch {
     /// Until the next check, after one that `took` so long. A starting service is asked often, so that readiness
     /// follows it closely, but on a slow machine the checks must leave it the processor.
     pub fn pause(&self, took: Duration) -> Duration {
-        self.pause.max(took.saturating_mul(4).min(self.interval))
+        self.pause.max(took.saturating_mul(4).min(self.interval).min(Duration::from_secs(10)))
     }
 
     /// The service's state after a check, or None if it is to be restarted.

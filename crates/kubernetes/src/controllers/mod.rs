@@ -25,7 +25,7 @@ use tokio::time::sleep;
 use crate::client::{Client, Error, Key, Method, Mirror};
 use crate::election::{self, Terms};
 
-const LEASE: Terms = Terms { name: "ashlar-curator", free_after: Duration::from_secs(45) };
+const LEASE: Terms = Terms { name: "ashlar-curator", free_after: Duration::from_secs(60) };
 const POLL: Duration = Duration::from_secs(2);
 /// Between the rounds of a controller, however much changes.
 const PAUSE: Duration = Duration::from_millis(200);

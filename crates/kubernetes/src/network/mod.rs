@@ -38,7 +38,7 @@ const CNI_CONFIG: &str = "10-ashlar.conflist";
 const LINK: &str = ashlar_formats::kubernetes::POD_LINK;
 const PORT: u16 = ashlar_formats::kubernetes::POD_TUNNEL_PORT;
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
-const REPAIR_EVERY: Duration = Duration::from_secs(60);
+const REPAIR_EVERY: Duration = Duration::from_secs(180);
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Plan {

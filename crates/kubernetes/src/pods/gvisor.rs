@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use serde_json::Value;
 
 use crate::client::text;
@@ -110,6 +112,20 @@ fn order(line: &Line, order: u8) -> Result<bool> {
     Ok(waiter.read(&mut [0])? == 1)
 }
 
+/// Runsc takes a pod's addresses for its own network stack, and makes sure that they are not the node's by looking
+/// for a sysctl that Linux 6.12 has in every namespace. So this makes sure of it, and hides the sysctls.
+fn vouch_for_network(line: &Line) -> Result<()> {
+    let state: Value = serde_json::from_slice(&line.runsc("state").arg(line.id()).output()?.stdout)?;
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net"));
+    ensure!(
+        namespace(&state["pid"].to_string())? != namespace("self")?,
+        "a pod in gVisor cannot have hostNetwork"
+    );
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    Ok(mount("none", "/proc/sys", "tmpfs", MountFlags::RDONLY, None)?)
+}
+
 /// Gives the exit code.
 pub fn run(arguments: &[String]) -> Result<i32> {
     let line = Line::of(arguments).context("only containerd starts this program")?;
@@ -117,6 +133,7 @@ pub fn run(arguments: &[String]) -> Result<i32> {
         WAIT => return be_waiter(&line),
         "create" if line.is_in_sandbox() == Some(true) => return create(&line),
         "start" if line.socket().exists() => return Ok(i32::from(!order(&line, START)?)),
+        "start" => vouch_for_network(&line)?,
         "kill" if line.socket().exists() => return order(&line, GIVE_UP).map(|_| 0),
         "delete" => drop(order(&line, GIVE_UP)),
         _ => {}

@@ -131,7 +131,9 @@ fn api_server(inputs: &Inputs, keys: &KubernetesKeys) -> Result<Program> {
     if oidc::authenticator(&inputs.settings.flags).is_some() {
         program = inputs.trusting(program);
     }
-    program.spec.health = Some(Health { exec: Some(Program::own(&["ready"]).spec.command), ..patient() });
+    // Each check is a new process and a TLS handshake. And an API server that is restarted for being slow gets slower.
+    let (exec, interval) = (Some(Program::own(&["ready"]).spec.command), Some(Span::seconds(30)));
+    program.spec.health = Some(Health { exec, interval, timeout: Some(Span::seconds(90)), ..patient() });
     program.spec.stop_timeout = Some(Span::seconds(20));
     Ok(program)
 }

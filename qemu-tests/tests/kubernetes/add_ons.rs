@@ -36,7 +36,10 @@ privileged = true
 
 fn paths_modules_and_limits(site: &Site) {
     site.until("pod/agent", "ready", is_ready);
-    assert_eq!(site.sh("agent", "touch /opt/a /flex/a; test -c /dev/net/tun; cat /etc/machine-id").len(), 32);
+    assert_eq!(
+        site.sh("agent", "touch /opt/a /flex/.a; test -c /dev/net/tun; cat /etc/machine-id").len(),
+        32
+    );
     site.sh(
         "agent",
         "ln -sf /usr/bin/kmod /modprobe; /modprobe ipt_rpfilter; grep ipt_rpfilter /proc/modules",
@@ -108,10 +111,11 @@ fn a_bad_flag_is_undone(site: &Site) {
 }
 
 fn a_reboot_runs_hooks_and_keeps_data(site: &Site) {
-    let old = site.get("pod/keeper-0")["metadata"]["uid"].clone();
+    let container = |pod: &Value| pod["status"]["containerStatuses"][0]["containerID"].clone();
+    let old = container(&site.get("pod/keeper-0"));
     site.desk.ok(&format!("node reboot --node {VM}"));
     site.until("nodes", "there", Value::is_object);
-    site.until("pod/keeper-0", "replaced", |pod| is_ready(pod) && pod["metadata"]["uid"] != old);
+    site.until("pod/keeper-0", "started again", |pod| is_ready(pod) && container(pod) != old);
     assert_eq!(
         site.sh("keeper-0", "head -1 /dev/raw; cat /files/history"),
         "block\nstarted\nhook\nstopped\nstarted"

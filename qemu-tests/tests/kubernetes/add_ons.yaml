@@ -30,7 +30,7 @@ spec:
   volumes:
     - {name: id, hostPath: {path: /etc/machine-id, type: File}}
     - {name: opt, hostPath: {path: /opt/local-path-provisioner, type: DirectoryOrCreate}}
-    - {name: flex, hostPath: {path: /usr/libexec/kubernetes/kubelet-plugins/volume/exec/nodeagent~uds, type: DirectoryOrCreate}}
+    - {name: flex, hostPath: {path: /usr/libexec/kubernetes/kubelet-plugins/volume/exec, type: DirectoryOrCreate}}
     - {name: programs, hostPath: {path: /usr}}
 ---
 apiVersion: apps/v1

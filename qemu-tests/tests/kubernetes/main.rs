@@ -204,7 +204,10 @@ fn long_a_controller_and_two_workers_do_all_that_is_asked() {
     traffic_flows_without_the_kubelet(&site, &pods);
 
     site.desk.ok("node reboot --node test-3");
-    site.until(&format!("pod/{}", pods[1].name), "replaced", |pod| !is_ready(pod));
+    let has_restarted = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"] != 0;
+    site.until(&format!("pod/{}", pods[1].name), "ended", |pod| {
+        pod.is_object() && (!is_ready(pod) || has_restarted(pod))
+    });
     let pods = web_pods(&site);
     assert_eq!(site.sh(&pods[1].name, "cat /data/history"), "started\nstopped\nstarted");
     site.sh(&pods[0].name, &format!("until wget -qO- -T 3 web | grep {}; do :; done", pods[1].name));

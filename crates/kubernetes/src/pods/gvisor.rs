@@ -15,6 +15,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use crate::client::text;
@@ -27,6 +28,8 @@ const WAITERS: &str = "/run/containerd/gvisor-waiters";
 const WAIT: &str = "be-waiter";
 const START: u8 = b's';
 const GIVE_UP: u8 = b'q';
+/// Runc's words, which the shim looks for.
+const NOT_RUNNING: &str = "container not running";
 const KILLED: i32 = 137;
 const START_LIMIT: Duration = Duration::from_secs(120);
 
@@ -60,6 +63,11 @@ impl<'a> Line<'a> {
         let mut command = Command::new(RUNSC);
         command.args(self.options).arg(verb);
         command
+    }
+
+    /// Null if there is no such container.
+    fn state(&self) -> Result<Value> {
+        Ok(serde_json::from_slice(&self.runsc("state").arg(self.id()).output()?.stdout).unwrap_or_default())
     }
 
     fn is_in_sandbox(&self) -> Option<bool> {
@@ -115,7 +123,7 @@ fn order(line: &Line, order: u8) -> Result<bool> {
 /// Runsc takes a pod's addresses for its own network stack, and makes sure that they are not the node's by looking
 /// for a sysctl that Linux 6.12 has in every namespace. So this makes sure of it, and hides the sysctls.
 fn vouch_for_network(line: &Line) -> Result<()> {
-    let state: Value = serde_json::from_slice(&line.runsc("state").arg(line.id()).output()?.stdout)?;
+    let state = line.state()?;
     let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net"));
     ensure!(
         namespace(&state["pid"].to_string())? != namespace("self")?,
@@ -123,7 +131,7 @@ fn vouch_for_network(line: &Line) -> Result<()> {
     );
     unshare(CloneFlags::CLONE_NEWNS)?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    Ok(mount("none", "/proc/sys", "tmpfs", MountFlags::RDONLY, None)?)
+    Ok(mount("none", "/proc/sys/net", "tmpfs", MountFlags::RDONLY, None)?)
 }
 
 /// Gives the exit code.
@@ -135,6 +143,15 @@ pub fn run(arguments: &[String]) -> Result<i32> {
         "start" if line.socket().exists() => return Ok(i32::from(!order(&line, START)?)),
         "start" => vouch_for_network(&line)?,
         "kill" if line.socket().exists() => return order(&line, GIVE_UP).map(|_| 0),
+        // Runsc signals only what runs. A sandbox that failed to start would stay for ever.
+        "kill" => match line.state()? {
+            state if state["status"] == "created" => {
+                let pid = state["pid"].as_i64().and_then(|pid| Pid::from_raw(pid.max(0).try_into().ok()?));
+                kill_process(pid.context(NOT_RUNNING)?, Signal::KILL)?;
+                return Ok(0);
+            }
+            state => ensure!(state["status"] == "running" || state["status"] == "paused", NOT_RUNNING),
+        },
         "delete" => drop(order(&line, GIVE_UP)),
         _ => {}
     }

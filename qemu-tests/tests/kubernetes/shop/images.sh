@@ -28,7 +28,7 @@ for name in postgres app traefik; do
     umoci new --image "oci:$name"
     umoci insert --rootless --image "oci:$name" "$name/root" /
     umoci config --image "oci:$name" --config.user 1000 --config.env PATH=/usr/bin:/usr/lib/postgresql/17/bin
-    skopeo --insecure-policy copy --quiet --dest-tls-verify=false --dest-compress-format=zstd --dest-force-compress-format \
+    skopeo --insecure-policy copy --quiet --dest-tls-verify=false --dest-compress-format=zstd \
         "oci:oci:$name" "docker://127.0.0.1:$PORT/$name:1"
 done
 

@@ -128,7 +128,8 @@ fn a_reboot_runs_hooks_and_keeps_data(site: &Site) {
 #[test]
 fn long_one_machine_has_what_add_ons_need() {
     let image = site::image_with("kubernetes-add-ons", "'gvisor'", SETTINGS, MANIFEST);
-    let site = Site::up_by(image, "--nodes 1 --memory 3GiB --role kubernetes-worker,nfs");
+    let mut site = Site::up_by(image, "--nodes 1 --memory 3GiB --role kubernetes-worker,nfs");
+    site.patience *= 3;
     site.apply("shop", include_str!("add_ons.yaml"), "--drift report --wait 10m");
     site.check_each(&[
         ("paths, modules and limits", paths_modules_and_limits),

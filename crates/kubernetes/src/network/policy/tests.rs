@@ -182,7 +182,7 @@ fn rules(peers_key: &'static str) -> impl Strategy<Value = Vec<Value>> {
     let number = prop_oneof![
         Just((Value::Null, None)),
         word(&["p", "q"]).prop_map(|name| (name.into(), None)),
-        (80..82, option::of(82..84)).prop_map(|(first, last): (u16, Option<u16>)| (first.into(), last)),
+        (80..82u16, option::of(82..84u16)).prop_map(|(first, last): (u16, Option<u16>)| (first.into(), last)),
     ];
     let port = (word(&["TCP", "UDP"]), number)
         .prop_map(|(protocol, (port, end))| json!({"protocol": protocol, "port": port, "endPort": end}));

@@ -69,6 +69,10 @@ pub async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
             console::say(line);
             next_report = None;
         }
+        // As when a cluster has given it roles.
+        if line.is_none() && said.is_some() {
+            (next_report, reported) = (Some(Instant::now() + REPORT_INTERVAL), None);
+        }
         said = line;
         tokio::select! {
             changed = status.changed() => changed?,
@@ -76,7 +80,7 @@ pub async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
             () = sleep_until(address_deadline), if patient => {}
             () = sleep_until(next_report.unwrap_or(address_deadline)), if next_report.is_some() => {
                 next_report = Some(Instant::now() + REPORT_INTERVAL);
-                let now = Some(&*node.status.borrow()).filter(|it| it.failures.is_empty()).and_then(awaited);
+                let now = Some(&*node.status.borrow()).filter(|it| it.failures.is_empty() && !it.shutting_down).and_then(awaited);
                 if let Some(news) = now.filter(|now| reported.as_ref() != Some(now)) {
                     console::say(&format!("{WAITING}{}", reported.insert(news)));
                 }

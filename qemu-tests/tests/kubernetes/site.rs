@@ -90,7 +90,10 @@ impl Site {
     /// `options` are for `cluster up`.
     pub fn up_by(image: Image, options: &str) -> Self {
         let site = Self::of(Desk::new(image));
-        site.desk.ok(&format!("cluster up {options} --cpus 1 --timeout 900"));
+        let up = site.desk.command(&format!("cluster up {options} --cpus 1 --timeout 900")).output().unwrap();
+        let said = String::from_utf8_lossy(&up.stderr);
+        assert!(up.status.success(), "{said}");
+        eprintln!("{said}");
         site.desk.ok("cluster kubeconfig --output kubeconfig");
         site.reached("the cluster is up");
         site
@@ -125,7 +128,7 @@ impl Site {
     pub fn until(&self, what: &str, state: &str, holds: impl Fn(&Value) -> bool) -> Value {
         within(self.patience, &format!("{what} to be {state}"), || {
             Some(self.get(what)).filter(&holds).or_else(|| {
-                std::thread::sleep(Duration::from_secs(2));
+                std::thread::sleep(Duration::from_secs(5));
                 None
             })
         })

@@ -26,7 +26,7 @@ const KEPT_EVENTS: u64 = 10_000;
 const KEPT_REQUESTS: usize = 256;
 pub const NO_QUORUM: &str = "this curator has no quorum";
 /// How often a curator makes sure that its etcd still has a quorum.
-const QUORUM_CHECK: Duration = Duration::from_secs(1);
+const QUORUM_CHECK: Duration = Duration::from_secs(3);
 const CHANGE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]

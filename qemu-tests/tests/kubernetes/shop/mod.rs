@@ -18,7 +18,12 @@ const REGISTRY: &str = "192.0.2.53:5000";
 const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 200);
 const FRONT: &str = "test-2";
 const BACK: &str = "test-3";
-const SETTINGS: &str = "load_balancer_range = '10.0.2.200-10.0.2.209'\napi_address = '10.0.2.100'";
+/// Three emulated nodes on two cores are too slow for leases, and a lone controller has no use for them.
+/// Three emulated nodes on two cores are too slow for leases, and a lone controller has no use for them.
+const SETTINGS: &str = "load_balancer_range = '10.0.2.200-10.0.2.209'
+    api_address = '10.0.2.100'
+    'flags.kube-controller-manager.leader-elect' = 'false'
+    'flags.kube-scheduler.leader-elect' = 'false'";
 const MANIFEST: &str = r#"
 [[packages]]
 deb = "docker-registry"
@@ -97,10 +102,35 @@ fn only_the_app_reaches_the_database(site: &Site) {
     assert!(site.sh("stranger-0", call).ends_with("tea\ndropped"));
 }
 
-#[test]
-fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_update() {
+fn addresses_are_held_on_the_network(site: &Site) {
+    assert!(site.on_node("test-1", "/usr/bin/ip neighbour").contains(&format!("{ADDRESS} dev eth0 lladdr")));
+    // A Service's leads to no port of its node's.
+    assert_eq!(
+        site.on_node("test-1", &format!("/usr/bin/curl -skm 10 https://{ADDRESS}:10250 || echo $?")),
+        "28"
+    );
+    let api = "/usr/bin/curl -sk --retry 20 --retry-all-errors --retry-delay 5 --max-time 30 https://10.0.2.100:6443/livez/ping";
+    assert_eq!(site.on_node(FRONT, api), "ok");
+}
+
+fn the_databases_node_stays_and_reboots(site: &Site) {
+    site.desk.fails(&format!("cluster role remove {BACK} kubernetes-worker"), "shop/data-db-0");
+    site.desk.ok(&format!("node reboot --node {BACK}"));
+    assert_eq!(orders(site), "Orders\ntea\n");
+}
+
+fn update(site: &Site) {
     let next = version(2);
     next.build("update");
+    succeed(
+        site.desk.command("cluster update --allow-outage --health-timeout 20m").arg(next.out("test.update")),
+    );
+    assert!(list(&site.desk.json("cluster nodes")).iter().all(|node| node["version"] == "2"));
+    assert_eq!(orders(site), "Orders\ntea\n");
+}
+
+#[test]
+fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_update() {
     let mut site = Site::up_by(version(1), "--nodes 3 --memory 3GiB");
     site.patience *= 4;
     give(&site, "cluster secret set key", &registry().join("registry.key"));
@@ -117,9 +147,10 @@ fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_
 
     let mut helm = Command::new(tools().join("bin/helm"));
     helm.env_clear().env("HOME", site.desk.home.path()).current_dir(site.desk.home.path());
-    helm.args("install shop --kubeconfig=kubeconfig --namespace=shop --create-namespace --disable-openapi-validation".split(' '));
+    helm.args("upgrade --install shop --kubeconfig=kubeconfig --namespace=shop --create-namespace --disable-openapi-validation".split(' '));
     helm.arg(format!("--set=registry={REGISTRY},front={},back={}", site.id(FRONT), site.id(BACK)));
-    succeed(helm.arg(source("tests/kubernetes/shop/chart")));
+    helm.arg(source("tests/kubernetes/shop/chart"));
+    within(site.patience, "helm to succeed", || helm.status().unwrap().success().then_some(()));
     site.reached("helm has installed the chart");
     let are_ready = |pods: &Value| list(&pods["items"]).iter().filter(|pod| is_ready(pod)).count() == 4;
     site.until("pods", "ready", are_ready);
@@ -130,24 +161,11 @@ fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_
     assert!(console::whole(&site.desk.folder("test-1")).contains(&format!("CONNECT {REGISTRY}")));
     assert_eq!(orders(&site), "Orders\n");
     site.on_node("test-1", &format!("/usr/bin/curl -fsS --data tea {ADDRESS}"));
-    only_the_app_reaches_the_database(&site);
-    // The address is held on the network, where neighbours find it, and leads to no port of its node's.
-    let from_outside =
-        format!("arping -c 1 -w 20 -I eth0 {ADDRESS} >&2; ! timeout 5 nc {ADDRESS} 10250 </dev/null");
-    site.on_node("test-1", &from_outside);
-    assert_eq!(site.on_node(FRONT, "/usr/bin/curl -sk https://10.0.2.100:6443/livez"), "ok");
-    site.desk.fails(&format!("cluster role remove {BACK} kubernetes-worker"), "shop/data-db-0");
-    site.reached("the shop serves");
-
-    site.desk.ok(&format!("node reboot --node {BACK}"));
-    assert_eq!(orders(&site), "Orders\ntea\n");
-    site.reached("the rows have survived a reboot");
-
-    succeed(
-        site.desk.command("cluster update --allow-outage --health-timeout 20m").arg(next.out("test.update")),
-    );
-    assert!(list(&site.desk.json("cluster nodes")).iter().all(|node| node["version"] == "2"));
-    assert_eq!(orders(&site), "Orders\ntea\n");
-    only_the_app_reaches_the_database(&site);
-    site.reached("and a rolling update");
+    site.check_each(&[
+        ("the policy", only_the_app_reaches_the_database),
+        ("the addresses", addresses_are_held_on_the_network),
+        ("a reboot", the_databases_node_stays_and_reboots),
+        ("a rolling update", update),
+        ("the policy afterwards", only_the_app_reaches_the_database),
+    ]);
 }

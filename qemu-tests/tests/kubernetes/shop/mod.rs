@@ -141,9 +141,13 @@ fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_
     let set =
         format!("cluster config set kubernetes.proxy=http://{proxy} kubernetes.certificates.shop=- {logins}");
     give(&site, &set, &registry().join("registry/registry.pem"));
+    // One step at a time, or the API server has no processor left to answer with.
+    site.until("serviceaccount/default --namespace=default", "there", Value::is_object);
     [FRONT, BACK]
         .iter()
         .for_each(|vm| drop(site.desk.ok(&format!("cluster role add {vm} kubernetes-worker"))));
+    site.until("nodes", "ready", |nodes| list(&nodes["items"]).iter().filter(|it| is_ready(it)).count() == 2);
+    site.reached("the workers are ready");
 
     let mut helm = Command::new(tools().join("bin/helm"));
     helm.env_clear().env("HOME", site.desk.home.path()).current_dir(site.desk.home.path());

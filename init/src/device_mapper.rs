@@ -19,8 +19,11 @@ const DEV_REMOVE: u8 = 4;
 /// Without the suspend flag, this puts the loaded table to use.
 const DEV_SUSPEND: u8 = 6;
 const TABLE_LOAD: u8 = 9;
+const TABLE_CLEAR: u8 = 10;
 
 const READ_ONLY: u32 = 1;
+/// A file system need not be frozen while its device gets a table for the same bytes.
+const SKIP_LOCKFS: u32 = 1 << 10;
 /// Has the kernel wipe its copies of the request, which may hold a key.
 const SECURE_DATA: u32 = 1 << 15;
 
@@ -43,6 +46,17 @@ pub fn create(name: &str, target: &Target) -> Result<PathBuf> {
     Ok(format!("/dev/dm-{}", rustix::fs::minor(device)).into())
 }
 
+/// Gives a device that is in use another target with the same contents. Requests wait meanwhile.
+pub fn replace(name: &str, target: &Target) -> Result<()> {
+    let replaced = call(TABLE_LOAD, name, Some(target)).and_then(|_| call(DEV_SUSPEND, name, None));
+    if replaced.is_err() {
+        let _ = call(TABLE_CLEAR, name, None).and_then(|_| call(DEV_SUSPEND, name, None));
+    }
+    replaced
+        .map(drop)
+        .with_context(|| format!("the kernel refused to move the {} device {name}", target.kind))
+}
+
 pub fn remove(name: &str) -> Result<()> {
     call(DEV_REMOVE, name, None).map(drop).with_context(|| format!("cannot remove the device {name}"))
 }
@@ -58,6 +72,9 @@ fn call(command: u8, name: &str, target: Option<&Target>) -> Result<u64> {
     put(12, &u32::try_from(size)?.to_ne_bytes());
     put(16, &u32::try_from(HEADER)?.to_ne_bytes());
     put(48, name.as_bytes());
+    if command == DEV_SUSPEND {
+        put(28, &SKIP_LOCKFS.to_ne_bytes());
+    }
     if let Some(target) = target {
         put(20, &1u32.to_ne_bytes()); // the number of targets
         put(28, &(SECURE_DATA | if target.read_only { READ_ONLY } else { 0 }).to_ne_bytes());

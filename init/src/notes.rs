@@ -12,6 +12,7 @@ use ashlar_formats::units::MIB;
 use tokio::sync::Mutex;
 
 use crate::node::{Node, Origin};
+use crate::storage::mirror;
 use crate::{files, task};
 
 const DISK_TIME: Duration = Duration::from_secs(25);
@@ -29,7 +30,7 @@ fn path(note: Note) -> &'static str {
 pub async fn read(node: &Node, note: Note) -> Result<Option<String>> {
     let mut known = KNOWN.lock().await;
     if let (Origin::Disk { disk, .. }, false) = (&node.origin, known.contains_key(&note)) {
-        let partition = partition_device(disk, ESP_NUMBER);
+        let partition = partition_device(&mirror::leading_disk(disk), ESP_NUMBER);
         let read = move || Ok(fat::read(File::open(partition)?, 0..ESP_SIZE, path(note), MIB)?);
         let bytes = task::blocking("reading the ESP", DISK_TIME, read).await?;
         known.insert(note, bytes.map(|bytes| String::from_utf8_lossy(&bytes).into()));
@@ -43,11 +44,17 @@ pub async fn write(node: &Node, note: Note, text: String) -> Result<()> {
     }
     let mut known = KNOWN.lock().await;
     if let Origin::Disk { disk, .. } = &node.origin {
-        let (partition, text) = (partition_device(disk, ESP_NUMBER), text.clone());
+        let (disk, text) = (disk.clone(), text.clone());
         known.remove(&note);
         task::blocking("writing to the ESP", DISK_TIME, move || {
-            let device = files::open_alone(&partition)?;
-            Ok(Editor::open(&device)?.put(path(note), (text.as_bytes(), text.len() as u64), |_| Ok(()))?)
+            mirror::write_esps(&disk, |partition| {
+                let device = files::open_alone(partition)?;
+                Ok(Editor::open(&device)?.put(
+                    path(note),
+                    (text.as_bytes(), text.len() as u64),
+                    |_| Ok(()),
+                )?)
+            })
         })
         .await?;
     }

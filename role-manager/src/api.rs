@@ -22,7 +22,9 @@ use ashlar_formats::node_config::{ConfigRequest, ConfigStatus, NodeConfig, Signe
 use ashlar_formats::revocation;
 use ashlar_formats::secret::{SecretRequest, Value};
 use ashlar_formats::signed::Envelope;
-use ashlar_formats::storage::{DiskReport, Identity, RecoveryKey, Reseal, StorageRequest, WrappedKey};
+use ashlar_formats::storage::{
+    Added, DiskReport, Identity, MirrorRequest, RecoveryKey, Reseal, StorageRequest, WrappedKey,
+};
 use ashlar_formats::units::Span;
 use ashlar_formats::update::{Contact, UpdateRequest};
 use futures_util::stream::{self, BoxStream, StreamExt};
@@ -300,6 +302,29 @@ impl node_server::Node for Service {
 
     async fn repair(&self, asked: Asked<v1::RepairRequest>) -> Answer<v1::Done> {
         self.change_storage(StorageRequest::Repair { disk: asked.into_inner().disk }).await
+    }
+
+    async fn add_mirror_disk(
+        &self,
+        asked: Asked<v1::AddMirrorDiskRequest>,
+    ) -> Answer<v1::AddMirrorDiskResponse> {
+        let v1::AddMirrorDiskRequest { device, disk, wipe } = asked.into_inner();
+        // An update that was judged fit for one disk must not be activated on a mirror.
+        let _alone = (self.node.idle_slot.try_lock())
+            .map_err(|_| Status::failed_precondition("an update is being written; wait for it"))?;
+        let request = StorageRequest::Mirror(MirrorRequest::Add { volume: disk, disk: device, wipe });
+        let Added { message, needs_reboot } = self.ask_storage(request).await?;
+        answer(v1::AddMirrorDiskResponse { message, needs_reboot })
+    }
+
+    async fn keep_mirror_disk(&self, asked: Asked<v1::KeepMirrorDiskRequest>) -> Answer<v1::Done> {
+        self.change_storage(StorageRequest::Mirror(MirrorRequest::Keep { disk: asked.into_inner().device }))
+            .await
+    }
+
+    async fn scrub_mirror(&self, asked: Asked<v1::ScrubMirrorRequest>) -> Answer<v1::Done> {
+        self.change_storage(StorageRequest::Mirror(MirrorRequest::Scrub { volume: asked.into_inner().disk }))
+            .await
     }
 
     async fn settle_identity(&self, asked: Asked<v1::SettleIdentityRequest>) -> Answer<v1::Done> {

@@ -20,8 +20,9 @@ const METHODS: &[(&str, Access, &[&str])] = &[
     ("Node", Access::Admin, &["Unlock", "Repair", "SettleIdentity", "Reset", "AssessReset"]),
     ("Node", Access::Admin, &["SetSecret", "RemoveSecret"]),
     ("Node", Access::Owner, &["GetRecoveryKey", "Reseal", "GetCoreDump"]),
-    // The answer can erase a disk that never was the node's.
-    ("Node", Access::Owner, &["AnswerInstaller"]),
+    ("Node", Access::Admin, &["KeepMirrorDisk", "ScrubMirror"]),
+    // These can erase a disk that never was the node's.
+    ("Node", Access::Owner, &["AnswerInstaller", "AddMirrorDisk"]),
     ("Node", Access::Admin, &["Revoke"]),
     ("Node", Access::Backup, &["BackUpService"]),
     ("Node", Access::Owner, &["RestoreService"]),

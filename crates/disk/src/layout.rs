@@ -8,7 +8,7 @@
 use ashlar_formats::units::{ByteSize, GIB, MIB};
 use uuid::{Uuid, uuid};
 
-use super::{Partition, Table};
+use super::{Partition, Table, md};
 
 // The types are those of the Discoverable Partitions Specification.
 pub const ESP_TYPE: Uuid = uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
@@ -16,6 +16,8 @@ pub const ROOT_TYPE: Uuid = uuid!("4f68bce3-e8cd-4db1-96e7-fbcaf984b709");
 pub const STATE_TYPE: Uuid = uuid!("4d21b016-b534-45c2-a9fb-5c16e091fd2d");
 /// The one partition of a data disk. A type of our own, so that no other system's volume passes for one.
 pub const DATA_TYPE: Uuid = uuid!("a5b1a4d0-7c3e-4f59-9b62-1de08c47f3a6");
+/// In place of either of the last two: one half of a mirror. A version that knows no mirrors will not open it.
+const HALF_TYPE: Uuid = uuid!("3f0c6e52-91ad-4b7e-8d34-5ac2e7190b6f");
 
 pub const ESP_NUMBER: u32 = 1;
 pub const SLOT_A_NUMBER: u32 = 2;
@@ -63,6 +65,19 @@ fn usable_end(disk_size: u64) -> u64 {
     (disk_size / ALIGNMENT).saturating_sub(1) * ALIGNMENT
 }
 
+/// The id of the mirror that a volume with this GUID is, or would be, a half of. The halves' GUIDs differ only in
+/// their last four bytes, so a half is known for one even if its superblock is lost.
+pub fn mirror_id(guid: Uuid) -> Uuid {
+    Uuid::from_u128(guid.as_u128() >> 32 << 32)
+}
+
+impl Partition {
+    /// The id of its mirror, if it is a half.
+    pub fn mirror(&self) -> Option<Uuid> {
+        (self.kind == HALF_TYPE).then(|| mirror_id(self.guid))
+    }
+}
+
 impl Table {
     /// The table of a built or freshly installed image, with GUIDs for the disk, the ESP and slot A. It fits
     /// on a disk of [`Self::image_size`].
@@ -94,7 +109,31 @@ impl Table {
 
     /// The state partition, once a first boot has made it.
     pub fn state(&self) -> Option<&Partition> {
-        self.partition(STATE_NUMBER).filter(|partition| partition.kind == STATE_TYPE)
+        self.partition(STATE_NUMBER).filter(|partition| [STATE_TYPE, HALF_TYPE].contains(&partition.kind))
+    }
+
+    /// The state or data partition, if it is a mirror's half.
+    pub fn half(&self) -> Option<&Partition> {
+        self.state().or(self.data_volume()).filter(|partition| partition.kind == HALF_TYPE)
+    }
+
+    /// Makes a volume's partition a mirror's half, with room behind the volume for the superblock.
+    pub fn make_half(&mut self, number: u32) {
+        if let Some(volume) = self.partition_mut(number).filter(|volume| volume.kind != HALF_TYPE) {
+            (volume.kind, volume.size) = (HALF_TYPE, volume.size.saturating_add(md::RESERVE));
+        }
+    }
+
+    /// The table for the mirror's other disk: the same partitions, with GUIDs of their own.
+    pub fn twin(&self, mut new_guid: impl FnMut() -> Uuid) -> Self {
+        let mut twin = Self { disk_guid: new_guid(), ..self.clone() };
+        for partition in &mut twin.partitions {
+            let new = new_guid();
+            // The lowest bit is set in what is mixed in, so the two never come out the same.
+            let of_half = Uuid::from_u128(partition.guid.as_u128() ^ ((new.as_u128() & 0xffff_ffff) | 1));
+            partition.guid = if partition.kind == HALF_TYPE { of_half } else { new };
+        }
+        twin
     }
 
     /// What first boot turns an image's table into: slot A grown, slot B and state added, every GUID new.
@@ -128,10 +167,11 @@ impl Table {
         Ok(Self { disk_guid: new_guid(), sector_size: self.sector_size, partitions })
     }
 
-    /// Extends partition `number` to the end of a disk that has grown, unless another lies behind it.
+    /// Extends partition `number` to the end of a disk that has grown, unless another lies behind it. A
+    /// mirror's half keeps its size.
     pub fn grow(&mut self, number: u32, disk_size: u64) {
         let last = self.partitions.iter_mut().max_by_key(|partition| partition.start);
-        if let Some(last) = last.filter(|last| last.number == number) {
+        if let Some(last) = last.filter(|last| last.number == number && last.kind != HALF_TYPE) {
             last.size = last.size.max(usable_end(disk_size).saturating_sub(last.start));
         }
     }
@@ -145,7 +185,7 @@ impl Table {
 
     /// The partition of a data disk.
     pub fn data_volume(&self) -> Option<&Partition> {
-        self.partition(1).filter(|partition| partition.kind == DATA_TYPE)
+        self.partition(1).filter(|partition| [DATA_TYPE, HALF_TYPE].contains(&partition.kind))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Reads and writes what is on a disk: GPT, Ashlar's layout, FAT, LUKS headers, and files that survive a power cut.
+//! Reads and writes what is on a disk: GPT, Ashlar's layout, FAT, LUKS headers, RAID superblocks, and files that survive
+//! a power cut.
 //!
 //! It may use `ashlar-formats`.
 
@@ -7,6 +8,7 @@ pub mod fat;
 pub mod files;
 mod layout;
 pub mod luks;
+pub mod md;
 mod probe;
 pub mod recovery;
 pub mod restore;
@@ -17,7 +19,7 @@ pub use boot_sector::boot_code;
 pub use layout::{
     ALIGNMENT, DATA_TYPE, ESP_NUMBER, ESP_SIZE, ESP_START, ESP_TYPE, INITIALISING, LEAST_STATE_SIZE,
     LayoutError, ROOT_TYPE, SLOT_A_NUMBER, SLOT_A_START, SLOT_B_NUMBER, STATE_NUMBER, STATE_TYPE,
-    least_disk_size, slot_size,
+    least_disk_size, mirror_id, slot_size,
 };
 pub use probe::{clear_marker, mark_unfinished, probe};
 pub use sysfs::{describe, list, modules_of, partition_device};

@@ -39,6 +39,13 @@ pub struct InstallConfig {
     /// Replace what the disk holds, an installation and its state too, once. `disk` must give a serial or a
     /// WWN. `true` is 1; to reinstall again, give a higher number.
     pub reinstall: Reinstall,
+    /// Install on two disks, of which either boots alone. Unless `disk` gives a serial or a WWN, or `second_disk` is
+    /// set, `disk` must match both.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mirror: bool,
+    /// The mirror's other disk. `wipe` and `reinstall` apply to it too if it gives a serial or a WWN.
+    #[serde(skip_serializing_if = "Selector::is_empty")]
+    pub second_disk: Selector,
 }
 
 /// A count, so that a stick that is left in, or a server that is left running, reinstalls only once.
@@ -68,6 +75,19 @@ impl Reinstall {
 impl InstallConfig {
     pub fn check(&self) -> Result<(), ConfigError> {
         self.disk.check().map_err(|problem| ConfigError::new("install.disk", problem))?;
+        self.second_disk.check().map_err(|problem| ConfigError::new("install.second_disk", problem))?;
+        if !self.second_disk.is_empty() && !self.mirror {
+            return Err(ConfigError::new(
+                "install.second_disk",
+                "this is for a mirror; set install.mirror = true",
+            ));
+        }
+        if self.second_disk.is_unique() && self.second_disk == self.disk {
+            return Err(ConfigError::new(
+                "install.second_disk",
+                "this is install.disk again; name the other disk",
+            ));
+        }
         for (key, is_set) in [("install.wipe", self.wipe), ("install.reinstall", self.reinstall.count() > 0)]
         {
             if is_set && !self.disk.is_unique() {

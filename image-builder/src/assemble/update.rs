@@ -38,6 +38,7 @@ pub fn write(file: &File, info: &ImageInfo, boot: &BootFiles, keys: &Keys, syste
                 .map(|(name, role)| (name.clone(), role.services.keys().cloned().collect()))
                 .collect(),
             layers: info.layers.iter().cloned().collect(),
+            mirrors: true,
         }),
     };
     let index = header.index_place();

@@ -18,6 +18,7 @@ use ashlar_formats::image::{INFO_PATH, ImageInfo};
 use ashlar_formats::status::{BootStatus, Phase, Status};
 use tokio::sync::watch;
 
+pub use self::root::move_root;
 use crate::efi::SecureBoot;
 use crate::node::{Node, Origin};
 use crate::supervisor::Supervisor;
@@ -36,7 +37,10 @@ pub async fn run() -> Result<Power> {
     task::supervise("heap", heap::trim);
 
     let (_, node) = tokio::join!(biased; entropy::gather(), mount_root());
-    let node = Arc::new(node?);
+    let node = match node {
+        Err(error) if error.is::<storage::mirror::Restart>() => return Ok(Power::Reboot),
+        node => Arc::new(node?),
+    };
     log::info!("{} {}, Secure Boot {}", node.image.name, node.image.version, SecureBoot::read());
     devices::use_new_root();
     storage::load_drivers(&node);
@@ -56,6 +60,7 @@ pub async fn run() -> Result<Power> {
     });
 
     supervise("power", &node, power::run);
+    storage::mirror::start(&node).await;
     let loading = node.clone();
     if let Err(error) = task::contained(async move { config::load(&loading).await }).await {
         log::error!("cannot read the node config: {error:#}");

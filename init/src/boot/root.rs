@@ -1,13 +1,13 @@
 //! Finds the root by its hash, and puts dm-verity in front of it.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use ashlar_disk::{Partition, ROOT_TYPE, STATE_TYPE, Table};
+use ashlar_disk::{Partition, ROOT_TYPE, Table};
 use ashlar_formats::cmdline::{BootArgs, BootMode};
 use ashlar_formats::disk::DiskInfo;
 use ashlar_formats::status::Slot;
@@ -20,6 +20,7 @@ use super::copied_iso;
 use super::root_choice::{NoRoot, Seen, choose};
 use crate::device_mapper::{self, Target};
 use crate::node::Origin;
+use crate::storage::mirror;
 use crate::{devices, efi, task};
 
 /// How long a disk may take to appear.
@@ -41,11 +42,20 @@ pub async fn find(args: BootArgs) -> Result<(Origin, PathBuf)> {
     let mut changes = devices::changes();
     let (mut settled, mut announced) = (false, false);
     let mut unresponsive = BTreeMap::new();
+    // Of a mirror's halves, the one to run from.
+    let mut leader: Option<String> = None;
     loop {
         changes.mark_unchanged();
         let found = survey(args.root, &mut unresponsive).await?;
         let seen: Vec<_> = found.iter().map(|found| found.seen.clone()).collect();
-        let (chosen, is_installer) = (choose(&seen, booted_esp, args.mode), args.mode == BootMode::Installer);
+        let chosen = match &leader {
+            Some(name) => {
+                let disk = seen.iter().find(|disk| disk.name == *name && disk.root.is_some());
+                disk.ok_or_else(|| NoRoot::Missing(name.clone()))
+            }
+            None => choose(&seen, booted_esp, args.mode),
+        };
+        let is_installer = args.mode == BootMode::Installer;
         if is_installer
             && matches!(chosen, Err(NoRoot::NotYetSeen | NoRoot::Missing(_)))
             && let Some(opened) = copied_iso::find(args.root).await?
@@ -57,6 +67,12 @@ pub async fn find(args: BootArgs) -> Result<(Origin, PathBuf)> {
             Ok(disk) if !disk.has_state && args.mode == BootMode::Disk && !settled => {
                 wait_for_slow_disks().await;
                 settled = true;
+                continue;
+            }
+            Ok(Seen { mirror: Some(id), name, root, .. })
+                if args.mode == BootMode::Disk && leader.is_none() =>
+            {
+                leader = Some(mirror::choose_disk(*id, name, root.is_some()).await?);
                 continue;
             }
             Ok(disk) => {
@@ -88,11 +104,9 @@ pub async fn find(args: BootArgs) -> Result<(Origin, PathBuf)> {
     }
 }
 
-/// A virtio disk is there once its driver is. Other controllers look for disks in the background.
 async fn wait_for_slow_disks() {
     devices::settled(Duration::ZERO, SEARCH_LIMIT).await;
-    let in_use = |folder: &str| fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some());
-    if ["/sys/class/scsi_host", "/sys/class/nvme", "/sys/bus/usb/devices"].into_iter().any(in_use) {
+    if devices::has_slow_disks() {
         devices::settled(Duration::from_secs(3), Duration::from_secs(60)).await;
     }
 }
@@ -137,7 +151,8 @@ fn examine(disk: &DiskInfo, root: Root) -> Option<Found> {
         optical: disk.optical,
         partition_guids: table.partitions.iter().map(|partition| partition.guid).collect(),
         root: root.as_ref().map(|partition| partition.number),
-        has_state: table.partitions.iter().any(|partition| partition.kind == STATE_TYPE),
+        has_state: table.state().is_some(),
+        mirror: table.state().and_then(Partition::mirror),
     };
     Some(Found { seen, root })
 }
@@ -164,11 +179,17 @@ fn open(disk: &Seen, root: &Partition, mode: BootMode) -> Result<Option<(Origin,
 
 /// Gives a device on which a block that does not match the hash cannot be read.
 pub fn verified(device: &Path, root: Root) -> Result<PathBuf> {
+    with_verity(device, root, device_mapper::create)
+}
+
+/// Has the running root read from another device with the same contents. Blocks.
+pub fn move_root(device: &Path, root: Root) -> Result<()> {
+    with_verity(device, root, device_mapper::replace)
+}
+
+fn with_verity<T>(device: &Path, root: Root, load: fn(&str, &Target) -> Result<T>) -> Result<T> {
     let (device, blocks, hash) = (device.display(), root.data_size / BLOCK_SIZE, root.hash);
     let tree = root.top_block_offset() / BLOCK_SIZE;
     let parameters = format!("1 {device} {device} {BLOCK_SIZE} {BLOCK_SIZE} {blocks} {tree} sha256 {hash} -");
-    device_mapper::create(
-        "root",
-        &Target { kind: "verity", size: root.data_size, parameters: &parameters, read_only: true },
-    )
+    load("root", &Target { kind: "verity", size: root.data_size, parameters: &parameters, read_only: true })
 }

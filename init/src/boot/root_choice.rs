@@ -16,6 +16,8 @@ pub struct Seen {
     pub root: Option<u32>,
     /// First boot has made a state partition, and given the disk GUIDs of its own.
     pub has_state: bool,
+    /// The id of the mirror that it is a half of.
+    pub mirror: Option<Uuid>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,6 +33,8 @@ pub enum NoRoot {
 }
 
 /// `booted_esp` is the GUID that the boot stub reports. A CD has none, nor has a boot without firmware.
+///
+/// A mirror's half is chosen even without the root, which the other half may have.
 pub fn choose(disks: &[Seen], booted_esp: Option<Uuid>, mode: BootMode) -> Result<&Seen, NoRoot> {
     let could_be = |disk: &&Seen| match (booted_esp, mode) {
         (Some(guid), _) => disk.partition_guids.contains(&guid),
@@ -40,7 +44,10 @@ pub fn choose(disks: &[Seen], booted_esp: Option<Uuid>, mode: BootMode) -> Resul
     };
     match disks.iter().filter(could_be).collect::<Vec<_>>()[..] {
         [] => Err(NoRoot::NotYetSeen),
-        [disk] if disk.root.is_some() => Ok(disk),
+        [disk] if disk.root.is_some() || (disk.mirror.is_some() && mode == BootMode::Disk) => Ok(disk),
+        [a, b] if a.mirror.is_some() && a.mirror == b.mirror && a.partition_guids != b.partition_guids => {
+            Ok(if a.partition_guids < b.partition_guids { a } else { b })
+        }
         [disk] => Err(NoRoot::Missing(disk.name.clone())),
         ref twins => Err(NoRoot::Twins(twins.iter().map(|disk| disk.name.clone()).collect())),
     }
@@ -54,14 +61,18 @@ mod tests {
 
     fn disk(name: &str, esp: u128, has_root: bool) -> Seen {
         let (partition_guids, root) = (vec![Uuid::from_u128(esp)], has_root.then_some(2));
-        Seen { name: name.into(), optical: name.starts_with("sr"), partition_guids, root, has_state: false }
+        Seen { name: name.into(), optical: name.starts_with("sr"), partition_guids, root, ..Seen::default() }
     }
 
     #[test]
     fn the_rule_for_each_kind_of_boot() {
         use BootMode::{Disk, Installer};
         let twins = || Err(NoRoot::Twins(vec!["a".into(), "b".into()]));
+        let half = |name, esp, has_root| Seen { mirror: Some(Uuid::max()), ..disk(name, esp, has_root) };
         for (disks, esp, mode, expected) in [
+            (vec![half("a", 1, false), half("b", 2, true)], Some(1), Disk, Ok("a")),
+            (vec![half("b", 2, true), half("a", 1, true)], None, Disk, Ok("a")),
+            (vec![half("a", 1, true), half("b", 1, true)], Some(1), Disk, twins()),
             (vec![disk("a", 1, true), disk("b", 2, true)], Some(2), Disk, Ok("b")),
             (vec![disk("a", 1, true)], Some(2), Disk, Err(NoRoot::NotYetSeen)),
             (vec![disk("a", 1, true), disk("b", 1, true)], Some(1), Disk, twins()),

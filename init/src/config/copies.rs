@@ -5,7 +5,6 @@
 //! follows as soon as it has ended.
 
 use anyhow::{Context, Result, bail, ensure};
-use ashlar_disk::{ESP_NUMBER, partition_device};
 use ashlar_formats::node_config::ConfigSource;
 use ashlar_formats::signed;
 use ashlar_formats::storage::VolumeState;
@@ -15,6 +14,7 @@ use super::esp;
 use super::ledger::Accepted;
 use super::sources::{DISK_TIME, IN_STATE};
 use crate::node::{Node, Origin};
+use crate::storage::mirror;
 use crate::{files, task};
 
 /// Each is held for as long as a write to that place runs, even one that was given up on.
@@ -112,8 +112,9 @@ impl Copies {
         if self.has_joined {
             signed::erase_secret(&mut bytes);
         }
-        let partition = partition_device(disk, ESP_NUMBER);
-        write_alone(&ESP_WRITER, move || esp::save(&partition, place, &bytes)).await?;
+        let disk = disk.clone();
+        let save = move || mirror::write_esps(&disk, |partition| esp::save(partition, place, &bytes));
+        write_alone(&ESP_WRITER, save).await?;
         (serials[place], self.doubtful_on_esp) = (serial, None);
         Ok(())
     }

@@ -23,7 +23,6 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ashlar_disk::{ESP_NUMBER, partition_device};
 use ashlar_formats::firewall::FirewallState;
 use ashlar_formats::impact::{self, Change, Impact};
 use ashlar_formats::node_config::{
@@ -34,10 +33,12 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use self::copies::Copies;
+pub use self::esp::erase_tickets;
 use self::ledger::{Accepted, Ledger, Lost, Refusal};
 use self::sources::{DISK_TIME, IN_STATE};
 use self::sysctls::Sysctls;
 use crate::node::{Node, Origin};
+use crate::storage::mirror;
 use crate::task::{self, lock};
 use crate::{devices, firewall, storage, timezone};
 
@@ -151,9 +152,9 @@ pub async fn handle(node: &Arc<Node>, request: ConfigRequest) -> Result<serde_js
             let serial = node.status.borrow().config.serial;
             let is_new = *lock(&SPENT_BOOTSTRAP) < Some(serial);
             if let (Origin::Disk { disk, .. }, true) = (&node.origin, is_new) {
-                let partition = partition_device(disk, ESP_NUMBER);
+                let disk = disk.clone();
                 task::blocking("writing to the ESP", DISK_TIME, move || {
-                    esp::spend_bootstrap(&partition, serial)
+                    mirror::write_esps(&disk, |partition| esp::spend_bootstrap(partition, serial))
                 })
                 .await?;
                 *lock(&SPENT_BOOTSTRAP) = Some(serial);
@@ -180,8 +181,9 @@ pub async fn handle(node: &Arc<Node>, request: ConfigRequest) -> Result<serde_js
         ConfigRequest::EraseTicket => {
             copies.has_joined = true;
             if let Origin::Disk { disk, .. } = &node.origin {
-                let partition = partition_device(disk, ESP_NUMBER);
-                if task::blocking("erasing it", DISK_TIME, move || esp::erase_tickets(&partition)).await? {
+                let disk = disk.clone();
+                let erase = move || mirror::write_esps(&disk, erase_tickets);
+                if task::blocking("erasing it", DISK_TIME, erase).await? {
                     log::info!("erased the used ticket on the ESP");
                 }
             }

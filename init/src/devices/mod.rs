@@ -64,6 +64,12 @@ pub async fn settled(quiet: Duration, limit: Duration) {
     let _ = timeout(limit, settle).await;
 }
 
+/// A virtio disk is there once its driver is. Other controllers look for disks in the background.
+pub fn has_slow_disks() -> bool {
+    let in_use = |folder: &str| fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some());
+    ["/sys/class/scsi_host", "/sys/class/nvme", "/sys/bus/usb/devices"].into_iter().any(in_use)
+}
+
 /// Loads a module and what it needs. One that is loaded or built in is no error.
 pub async fn load_module(name: &str) -> Result<()> {
     let wanted = name.to_owned();

@@ -1,11 +1,14 @@
-//! Keeps exactly one boot entry of ours in the firmware, and leaves every other entry alone.
+//! Keeps exactly one boot entry of ours in the firmware for each system disk, and leaves every other entry alone.
 //!
 //! An entry is ours if it starts our boot loader. Nothing is written that the firmware has already.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use ashlar_disk::Partition;
+use ashlar_disk::{ESP_NUMBER, Partition, Table};
+use ashlar_formats::disk::DiskInfo;
 use ashlar_formats::release::ESP_LOADER;
 use uuid::Uuid;
 
@@ -92,24 +95,23 @@ impl Menu {
         self.ours().find_map(|(_, option)| partition_guid(option))
     }
 
-    /// The menu with `option` as our only entry, and that entry's number. An entry for a new disk goes first.
-    /// One that was right already keeps the place that the operator gave it.
-    fn with(&self, option: Vec<u8>) -> Result<(Self, u16)> {
+    /// The menu with `option` as our only entry besides those for the ESPs in `others`, and that entry's number. An
+    /// entry for a new disk goes first. One that was right already keeps the place that the operator gave it.
+    fn with(&self, option: Vec<u8>, others: &[Uuid]) -> Result<(Self, u16)> {
+        let ours =
+            || self.ours().filter(|(_, it)| partition_guid(it).is_none_or(|esp| !others.contains(&esp)));
         let is_right = |found: &[u8]| {
             partition_guid(found) == partition_guid(&option) && found.first() == option.first()
         };
-        let right = self.ours().find(|(_, found)| is_right(found));
+        let right = ours().find(|(_, found)| is_right(found));
         let free = || {
             (0..=u16::MAX).find(|number| !self.entries.contains_key(number) && !self.order.contains(number))
         };
-        let number = right
-            .or(self.ours().next())
-            .map(|(number, _)| number)
-            .or_else(free)
-            .context("no number is free")?;
+        let number =
+            right.or(ours().next()).map(|(number, _)| number).or_else(free).context("no number is free")?;
 
         let mut menu = self.clone();
-        for (stale, _) in self.ours().filter(|&(other, _)| right.is_none() || other != number) {
+        for (stale, _) in ours().filter(|&(other, _)| right.is_none() || other != number) {
             menu.entries.remove(&stale);
             menu.order.retain(|&listed| listed != stale);
         }
@@ -120,9 +122,9 @@ impl Menu {
         Ok((menu, number))
     }
 
-    /// Makes the entry for `esp`, and has the firmware boot it next, whatever the order says.
-    pub fn boot_next(&self, name: &str, esp: &Partition, sector_size: u32) -> Result<()> {
-        let (wanted, number) = self.with(load_option(name, esp, sector_size)?)?;
+    /// Makes the entry for `esp`.
+    fn enter(&self, name: &str, esp: &Partition, sector_size: u32, others: &[Uuid]) -> Result<()> {
+        let (wanted, number) = self.with(load_option(name, esp, sector_size)?, others)?;
         if self.entries.get(&number) != wanted.entries.get(&number) {
             efi::write(GLOBAL, &variable(number), &wanted.entries[&number])?;
         }
@@ -136,13 +138,34 @@ impl Menu {
         for &stale in self.entries.keys().filter(|number| !wanted.entries.contains_key(number)) {
             efi::delete(GLOBAL, &variable(stale))?;
         }
-        efi::write(GLOBAL, "BootNext", &number.to_le_bytes())
+        Ok(())
     }
+}
+
+/// Makes an entry for each of `disks`, and gives the GUID of the first one's ESP. Blocks.
+pub fn enter_in_firmware(name: &str, disks: &[&DiskInfo]) -> Result<Uuid> {
+    let esp = |disk: &&DiskInfo| {
+        let table = Table::read(&mut File::open(disk.device())?, disk.sector_size)?;
+        table.partition(ESP_NUMBER).cloned().context("it has no ESP")
+    };
+    let esps = disks.iter().map(esp).collect::<Result<Vec<_>>>()?;
+    // A boot that skipped the firmware has no entries to make.
+    for (disk, esp) in disks.iter().zip(&esps).rev().filter(|_| Path::new("/sys/firmware/efi").exists()) {
+        let others: Vec<_> = esps.iter().map(|other| other.guid).filter(|guid| *guid != esp.guid).collect();
+        Menu::read()?.enter(name, esp, disk.sector_size, &others)?;
+    }
+    Ok(esps.first().context("there is no disk")?.guid)
+}
+
+/// Has the firmware boot our entry for that ESP next, whatever the order says. Blocks.
+pub fn boot_next_from(esp: Uuid) -> Result<()> {
+    let menu = Menu::read()?;
+    let entry = menu.ours().find(|(_, option)| partition_guid(option) == Some(esp));
+    efi::write(GLOBAL, "BootNext", &entry.context("the firmware has no entry for the disk")?.0.to_le_bytes())
 }
 
 #[cfg(test)]
 mod tests {
-    use ashlar_disk::Table;
     use proptest::prelude::*;
 
     use super::*;
@@ -157,8 +180,16 @@ mod tests {
         let menu = Menu { entries, order: vec![0, 7] };
         let mut same_disk = option(1);
         same_disk[6..8].copy_from_slice(b"B\0");
-        assert_eq!(menu.with(same_disk).unwrap(), (menu.clone(), 7));
-        assert_eq!(menu.with(option(2)).unwrap().0.order, [7, 0]);
+        assert_eq!(menu.with(same_disk, &[]).unwrap(), (menu.clone(), 7));
+        assert_eq!(menu.with(option(2), &[]).unwrap().0.order, [7, 0]);
+    }
+
+    #[test]
+    fn a_mirrors_new_disk_takes_the_dead_ones_entry() {
+        let menu = Menu { entries: BTreeMap::from([(1, option(1)), (2, option(2))]), order: vec![1, 2] };
+        let (menu, _) = menu.with(option(3), &[Uuid::from_u128(1)]).unwrap();
+        assert_eq!(menu.entries, BTreeMap::from([(1, option(1)), (2, option(3))]));
+        assert_eq!(menu.with(option(1), &[Uuid::from_u128(3)]).unwrap().0, menu);
     }
 
     proptest! {
@@ -175,7 +206,7 @@ mod tests {
             menu.order.extend(&stale);
             for disk in disks {
                 let number;
-                (menu, number) = menu.with(option(disk)).unwrap();
+                (menu, number) = menu.with(option(disk), &[]).unwrap();
                 prop_assert_eq!(menu.our_esp(), Some(Uuid::from_u128(disk)));
                 prop_assert_eq!(&menu.order, &[&[number], &others_order[..]].concat());
                 let mut rest = menu.entries.clone();

@@ -24,7 +24,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use ashlar_disk::{ESP_NUMBER, Table};
 use ashlar_formats::control::Power;
 use ashlar_formats::disk::DiskInfo;
 use ashlar_formats::image::ESP_NODE_CONFIG;
@@ -34,6 +33,7 @@ use rustix::fs::OFlags;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::boot_entry::Menu;
+pub use self::boot_entry::{boot_next_from, enter_in_firmware};
 use self::choice::{Action, Disk, Doubt, Wishes};
 use self::keyboard::Keyboard;
 use self::kit::Kit;
@@ -104,12 +104,9 @@ async fn install_and_restart(node: &Arc<Node>) -> Result<()> {
     }
     preflight::require_uefi()?;
     let menu = task::blocking("reading the firmware's boot entries", FIRMWARE_LIMIT, Menu::read).await?;
-    let disk = act(node, &menu).await?;
-    let (name, booted) = (node.image.name.clone(), disk.clone());
-    let enter = move || {
-        let table = Table::read(&mut File::open(booted.device())?, booted.sector_size)?;
-        menu.boot_next(&name, table.partition(ESP_NUMBER).context("it has no ESP")?, booted.sector_size)
-    };
+    let disks = act(node, &menu).await?;
+    let (name, disk) = (node.image.name.clone(), disks.first().context("no disk was chosen")?.clone());
+    let enter = move || boot_next_from(enter_in_firmware(&name, &Vec::from_iter(&disks))?);
     // With no entry, a restart could lead back here for ever.
     task::blocking("making a boot entry", FIRMWARE_LIMIT, enter).await.with_context(|| {
         format!("{} is installed, but must be started by hand: remove the installer and restart", disk.name)
@@ -137,8 +134,8 @@ fn slot_size(node: &Node) -> u64 {
     ashlar_disk::slot_size(node.image.slot_size, node.args.root.size())
 }
 
-/// Decides, or asks, until there is an installation to boot, and gives its disk.
-async fn act(node: &Arc<Node>, menu: &Menu) -> Result<DiskInfo> {
+/// Decides, or asks, until there is an installation to boot, and gives its disks. The first is to be booted.
+async fn act(node: &Arc<Node>, menu: &Menu) -> Result<Vec<DiskInfo>> {
     let config = node.config.borrow().install.clone();
     let requests = Wishes {
         config: &config,
@@ -153,13 +150,13 @@ async fn act(node: &Arc<Node>, menu: &Menu) -> Result<DiskInfo> {
         let verdict = choice::choose(&disks, &requests);
         let is_late = match &verdict {
             // Otherwise a blank data disk could be taken while the system's own is still spinning up.
-            Ok(Action::Install(_)) => {
+            Ok(Action::Install(_) | Action::Mirror(_)) => {
                 requests.boot_entry.is_some()
                     && !config.disk.is_unique()
                     && disks.iter().all(|d| d.installation().is_none())
             }
             Ok(Action::Boot(_)) => false,
-            Err(doubt) => matches!(doubt, Doubt::NoMatch(_)),
+            Err(doubt) => matches!(doubt, Doubt::NoMatch(_) | Doubt::NoSecond(_)),
         };
         if is_late && Instant::now() < deadline {
             tokio::select! { _ = changes.changed() => {}, () = sleep_until(deadline) => {} }
@@ -171,16 +168,15 @@ async fn act(node: &Arc<Node>, menu: &Menu) -> Result<DiskInfo> {
                 let mut keyboard = Keyboard::open();
                 ask(node, &disks, &doubt, &requests);
                 tokio::select! {
-                    action = answer(&mut keyboard, &disks, requests.least_size) => action,
+                    action = answer(&mut keyboard, &disks, &requests) => action,
                     () = other_disks(node, &disks) => continue,
                 }
             }
         };
         node.recover(PART);
         return match action {
-            Action::Install(disk) => {
-                install(node, disk, config.reinstall.count()).await.map(|()| disk.info.clone())
-            }
+            Action::Install(disk) => install(node, &[disk], config.reinstall.count()).await,
+            Action::Mirror(pair) => install(node, &pair, config.reinstall.count()).await,
             Action::Boot(disk) => {
                 say(&format!("{} holds an installation, which is kept", disk.info.name));
                 if let Some(done) = disk.installation().filter(|_| config.reinstall.count() > 0) {
@@ -189,7 +185,8 @@ async fn act(node: &Arc<Node>, menu: &Menu) -> Result<DiskInfo> {
                         done.reinstalls
                     ));
                 }
-                Ok(disk.info.clone())
+                let others = disks.iter().filter(|other| disk.is_mirrored_on(other));
+                Ok([disk].into_iter().chain(others).map(|disk| disk.info.clone()).collect())
             }
         };
     }
@@ -212,41 +209,66 @@ fn ask(node: &Node, disks: &[Disk], doubt: &Doubt, requests: &Wishes) {
     } else {
         node.fail(PART, &doubt.to_string());
     }
-    say(choice::QUESTION);
+    say(question(requests));
 }
 
-async fn answer<'a>(keyboard: &mut Keyboard, disks: &'a [Disk], least_size: u64) -> Action<'a> {
+fn question(requests: &Wishes) -> &'static str {
+    if requests.config.mirror { choice::second::QUESTION } else { choice::QUESTION }
+}
+
+async fn answer<'a>(keyboard: &mut Keyboard, disks: &'a [Disk], requests: &Wishes<'_>) -> Action<'a> {
+    let interpret = if requests.config.mirror { choice::second::interpret_pair } else { choice::interpret };
     loop {
-        match choice::interpret(&keyboard.line().await, disks, least_size) {
+        match interpret(&keyboard.line().await, disks, requests.least_size) {
             Ok(action) => return action,
-            Err(problem) => keyboard.refuse(&format!("{problem}; {}", choice::QUESTION)),
+            Err(problem) => keyboard.refuse(&format!("{problem}; {}", question(requests))),
         }
     }
 }
 
-async fn install(node: &Arc<Node>, disk: &Disk, reinstall: u32) -> Result<()> {
+/// On one disk, or on a mirror of two.
+async fn install(node: &Arc<Node>, disks: &[&Disk], reinstall: u32) -> Result<Vec<DiskInfo>> {
     let (name, version) = (&node.image.name, &node.image.version);
     let kit = Kit::open(node).await?;
-    preflight::check(node, &kit.release, &disk.info).await?;
+    let infos: Vec<_> = disks.iter().map(|disk| disk.info.clone()).collect();
+    for disk in &infos {
+        preflight::check(node, &kit.release, disk).await?;
+    }
+    if disks.len() > 1 {
+        devices::load_module("raid1").await.context("nothing is installed, as the mirror would not start")?;
+    }
     storage::MAY_BE_WEAK.set(agrees_to_weak_storage(node, &kit).await?).await?;
-    report(node, Stage::Installing, &format!("installing {name} {version} on {}", disk.info)).await;
+    let targets = Vec::from_iter(infos.iter().map(DiskInfo::to_string)).join(" and ");
+    report(node, Stage::Installing, &format!("installing {name} {version} on {targets}")).await;
     let mut files = kit.files().await?;
     files.extend(config::envelope().map(|config| (ESP_NODE_CONFIG.into(), config.to_bytes())));
-    let earlier = disk.installation().map(|found| found.reinstalls).filter(|&count| count != u32::MAX);
+    let counts = disks.iter().filter_map(|disk| disk.installation()).map(|found| found.reinstalls);
+    let earlier = counts.filter(|&count| count != u32::MAX).max();
     let record = Record { format: RECORD_FORMAT, reinstall: reinstall.max(earlier.unwrap_or(0)) };
     files.push((ESP_RECORD.into(), serde_json::to_vec(&record)?));
     let job = write::Job { root: node.args.root, slot_size: slot_size(node), epoch: node.image.epoch, files };
 
-    let (what, node, disk) = (format!("installing on {}", disk.info.name), node.clone(), disk.clone());
+    let what =
+        format!("installing on {}", Vec::from_iter(infos.iter().map(|it| it.name.as_str())).join(" and "));
+    let (node, disks) = (node.clone(), Vec::from_iter(disks.iter().copied().cloned()));
     let write = move || {
-        let exclusive = OFlags::EXCL.bits().cast_signed();
-        let mut target =
-            File::options().read(true).write(true).custom_flags(exclusive).open(disk.info.device())?;
-        // A disk that was plugged in meanwhile may have been given the same name.
-        let is_same = ashlar_disk::describe(Path::new("/sys"), &disk.info.name).as_ref() == Some(&disk.info)
-            && survey::holds(&target, disk.info.sector_size, &node.image)? == disk.holds;
-        ensure!(is_same, "the disk has changed since it was chosen");
-        job.write(File::open(&node.root_device)?, &mut target, disk.info.sector_size, &say)
+        let mut targets = disks.iter().map(|disk| claim(&node, disk)).collect::<Result<Vec<_>>>()?;
+        let (source, sector_size) = (File::open(&node.root_device)?, disks[0].info.sector_size);
+        match &mut targets[..] {
+            [first, second] => job.write_mirror(source, [first, second], sector_size, &say),
+            targets => job.write(source, &mut targets[0], sector_size, &say),
+        }
     };
-    task::blocking(&what, WRITE_LIMIT, write).await
+    task::blocking(&what, WRITE_LIMIT, write).await.map(|()| infos)
+}
+
+/// Opens a chosen disk so that nothing else can use it. Blocks.
+fn claim(node: &Node, disk: &Disk) -> Result<File> {
+    let exclusive = OFlags::EXCL.bits().cast_signed();
+    let target = File::options().read(true).write(true).custom_flags(exclusive).open(disk.info.device())?;
+    // A disk that was plugged in meanwhile may have been given the same name.
+    let is_same = ashlar_disk::describe(Path::new("/sys"), &disk.info.name).as_ref() == Some(&disk.info)
+        && survey::holds(&target, disk.info.sector_size, &node.image)? == disk.holds;
+    ensure!(is_same, "the disk has changed since it was chosen");
+    Ok(target)
 }

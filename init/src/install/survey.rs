@@ -68,6 +68,7 @@ pub fn holds(mut disk: &File, sector_size: u32, image: &ImageInfo) -> Result<Hol
     };
     Ok(Holds::Installation(Installation {
         esp: esp.guid,
+        mirror: table.state().and_then(|state| state.mirror()),
         is_ours: manifest.is_some_and(|manifest| manifest.open::<Release>(&image.trust.release).is_ok()),
         reinstalls: reinstalls.unwrap_or(u32::MAX),
     }))

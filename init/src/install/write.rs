@@ -4,13 +4,15 @@
 //! check the source → mark as unfinished → root, ESP → read both back → partition table → clear the mark
 //! ```
 //!
-//! Wherever this is cut off, the disk is as it was, or counts as blank, or is complete.
+//! Wherever this is cut off, the disk is as it was, or counts as blank, or is complete. A mirror's two marks are cleared
+//! last, and its first boot clears one that is left.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use anyhow::{Context, Result, ensure};
-use ashlar_disk::{ESP_NUMBER, ESP_START, SLOT_A_START, Table, fat};
+use ashlar_disk::md::Superblock;
+use ashlar_disk::{ESP_NUMBER, ESP_START, SLOT_A_START, STATE_NUMBER, Table, fat};
 use ashlar_formats::release::check_root;
 use ashlar_formats::verity::Root;
 use rustix::fs::{Advice, fadvise};
@@ -18,6 +20,7 @@ use uuid::Uuid;
 
 /// So much is written between syncs, which keeps memory free and the reported progress true.
 const STRIDE: u64 = 32 << 20;
+const FAULTY: &str = "the disk does not give back what was written; replace it";
 
 pub trait Device: Read + Write + Seek {
     /// Returns once all writes are on the disk, and makes later reads come from there.
@@ -48,20 +51,71 @@ impl Job {
         sector_size: u32,
         say: &dyn Fn(&str),
     ) -> Result<()> {
-        let (disk_size, root_size) = (target.seek(SeekFrom::End(0))?, self.root.size());
-        // The layout is complete, so that the first boot keeps the GUID that the boot entry names.
-        let table = Table::image(sector_size, root_size, [Uuid::nil(); 3]).finished(
-            disk_size,
-            self.slot_size,
-            Uuid::new_v4,
-        )?;
-        let volume_id = table.partition(ESP_NUMBER).map_or(0, |esp| esp.guid.as_fields().0);
+        let table = self.table(sector_size, target.seek(SeekFrom::End(0))?)?;
+        self.begin(&mut source, &mut [&mut *target], say)?;
+        self.fill(source, target, &table, say)?;
+        Ok(ashlar_disk::clear_marker(target, Device::settle)?)
+    }
 
+    /// The same for two disks. The state volume is as large as the smaller allows.
+    pub fn write_mirror<D: Device>(
+        &self,
+        mut source: impl Read + Seek,
+        mut targets: [&mut D; 2],
+        sector_size: u32,
+        say: &dyn Fn(&str),
+    ) -> Result<()> {
+        let size = targets[0].seek(SeekFrom::End(0))?.min(targets[1].seek(SeekFrom::End(0))?);
+        let mut first = self.table(sector_size, size)?;
+        first.make_half(STATE_NUMBER);
+        let half = first.half().context("it has no state partition")?;
+        let devices = [Uuid::new_v4(), Uuid::new_v4()];
+        let superblocks =
+            Superblock::pair(ashlar_disk::mirror_id(half.guid), devices, &half.name, self.epoch);
+        self.begin(&mut source, &mut targets, say)?;
+        let tables = [first.clone(), first.twin(Uuid::new_v4)];
+        for ((target, table), superblock) in targets.iter_mut().zip(&tables).zip(&superblocks) {
+            superblock.write(*target, half, Device::settle)?;
+            self.fill(&mut source, *target, table, say)?;
+            ensure!(Superblock::read(*target, half)?.as_ref() == Some(superblock), FAULTY);
+        }
+        Ok(targets.into_iter().try_for_each(|target| ashlar_disk::clear_marker(target, Device::settle))?)
+    }
+
+    /// The layout is complete, so that the first boot keeps the GUID that the boot entry names.
+    fn table(&self, sector_size: u32, disk_size: u64) -> Result<Table> {
+        let image = Table::image(sector_size, self.root.size(), [Uuid::nil(); 3]);
+        Ok(image.finished(disk_size, self.slot_size, Uuid::new_v4)?)
+    }
+
+    fn begin<D: Device>(
+        &self,
+        source: impl Read + Seek,
+        targets: &mut [&mut D],
+        say: &dyn Fn(&str),
+    ) -> Result<()> {
         say("checking the root");
-        check_root(&mut source, 0, &self.root, &mut |_| ())
+        check_root(source, 0, &self.root, &mut |_| ())
             .context("the installer is damaged, and the disk is untouched")?;
-        ashlar_disk::mark_unfinished(target, disk_size, Device::settle)?;
+        // The first goes last: while it holds the old installation, a reinstallation is still due.
+        for target in targets.iter_mut().rev() {
+            let size = target.seek(SeekFrom::End(0))?;
+            ashlar_disk::mark_unfinished(*target, size, Device::settle)?;
+        }
+        Ok(())
+    }
 
+    /// Writes all but the end of the mark.
+    fn fill(
+        &self,
+        mut source: impl Read + Seek,
+        target: &mut impl Device,
+        table: &Table,
+        say: &dyn Fn(&str),
+    ) -> Result<()> {
+        let (disk_size, root_size, sector_size) =
+            (target.seek(SeekFrom::End(0))?, self.root.size(), table.sector_size);
+        let volume_id = table.partition(ESP_NUMBER).map_or(0, |esp| esp.guid.as_fields().0);
         source.rewind()?;
         target.seek(SeekFrom::Start(SLOT_A_START))?;
         let mut buffer = vec![0; 1 << 20];
@@ -80,7 +134,6 @@ impl Job {
         target.settle()?;
 
         say("reading back");
-        const FAULTY: &str = "the disk does not give back what was written; replace it";
         check_root(&mut *target, SLOT_A_START, &self.root, &mut |_| ()).context(FAULTY)?;
         for (path, bytes) in &self.files {
             let found =
@@ -88,8 +141,8 @@ impl Job {
             ensure!(found.as_ref() == Some(bytes), FAULTY);
         }
         table.write(target, disk_size, Device::settle)?;
-        ensure!(Table::read(target, sector_size).context(FAULTY)? == table, FAULTY);
-        Ok(ashlar_disk::clear_marker(target, Device::settle)?)
+        ensure!(Table::read(target, sector_size).context(FAULTY)? == *table, FAULTY);
+        Ok(())
     }
 }
 
@@ -177,6 +230,26 @@ mod tests {
                 ));
             }
             assert_eq!(found, Holds::Nothing, "after {writes} writes");
+        }
+    }
+
+    #[test]
+    fn a_mirror_that_is_cut_off_anywhere_is_blank_or_has_two_whole_halves() {
+        let (job, mut source) = job();
+        for writes in 0.. {
+            let [mut first, mut second] = [u32::MAX, writes].map(|writes| disk(writes, GIB / 4 * 3));
+            let is_done = job.write_mirror(&mut source, [&mut first, &mut second], 512, &|_| ()).is_ok();
+            if holds(&first.file, 512, &image("demo", 1)).unwrap() != Holds::Nothing {
+                let [a, b] = [&mut first, &mut second].map(|disk| {
+                    let table = Table::read(disk, 512).unwrap();
+                    Superblock::read(disk, table.half().unwrap()).unwrap().unwrap()
+                });
+                assert!(a.is_complete() && b.is_complete() && a.is_level_with(&b));
+            }
+            assert_eq!(holds(&second.file, 512, &image("demo", 1)).unwrap() != Holds::Nothing, is_done);
+            if is_done {
+                return assert!(writes > 10);
+            }
         }
     }
 

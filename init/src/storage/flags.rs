@@ -6,7 +6,7 @@ use uuid::{Uuid, uuid};
 use super::DISK_LIMIT;
 use crate::{efi, task};
 
-const VENDOR: Uuid = uuid!("6d1c8f0e-52b7-4a3d-8c94-e7a0b3f15d28");
+pub const VENDOR: Uuid = uuid!("6d1c8f0e-52b7-4a3d-8c94-e7a0b3f15d28");
 
 /// A firmware variable that exists while something is so.
 #[derive(Clone, Copy)]

@@ -8,6 +8,7 @@ mod data;
 mod ext4;
 mod flags;
 mod identity;
+pub mod mirror;
 mod partitions;
 mod pcr7;
 mod reseal;
@@ -235,6 +236,10 @@ pub async fn handle(node: &Arc<Node>, request: StorageRequest) -> Result<Value> 
                 None => state.await?.open(Check::Repair).await?,
             }
             "The file system is mended and mounted.".into()
+        }
+        StorageRequest::Mirror(request) => {
+            let (mut state, mut data) = (state.await?, data.await?);
+            return mirror::handle(node, &mut state, &mut data, request).await;
         }
         StorageRequest::Reseal(how) => storage.reseal(how).await?,
         StorageRequest::Identity(identity) => state.await?.settle_identity(identity).await?,

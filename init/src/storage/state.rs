@@ -24,11 +24,13 @@ use super::rules::{self, Machine};
 use super::seal::{self, Chip, Seal};
 use super::secret::VolumeKey;
 use super::volume::{Found, Volume};
-use super::{DISK_LIMIT, Locked, partitions};
+use super::{DISK_LIMIT, Locked, mirror, partitions};
 use crate::node::{Node, Origin};
 use crate::{machine, task};
 
 const FOLDER: &str = "/var";
+const MAPPER_NAME: &str = "ashlar-state";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum KeySource {
     Seal,
@@ -94,6 +96,13 @@ impl State {
 
     fn key(&self) -> Option<&VolumeKey> {
         self.key.as_ref().map(|(key, _)| key)
+    }
+
+    /// For a change to its mirror.
+    pub fn volume_and_key(&mut self) -> Result<(&mut Volume, Option<&VolumeKey>)> {
+        mirror::system()?;
+        let volume = self.volume.as_mut().context("this boot has no state volume")?;
+        Ok((volume, self.key.as_ref().map(|(key, _)| key)))
     }
 
     /// Goes as far as it can towards a mounted /var, and reports the outcome. It can be called again.
@@ -202,13 +211,16 @@ impl State {
 
     /// All that needs PCR 11 as the stub left it. Returns the seal for a volume that is yet to be made.
     async fn prepare(&mut self, disk: String) -> Result<Option<Seal>> {
+        if let (None, Some(mirror)) = (&self.volume, mirror::system()?) {
+            self.volume = Some(Volume::mirrored(mirror, MAPPER_NAME.into(), FOLDER.into()));
+        }
         if self.volume.is_none() {
             let slot_size = ashlar_disk::slot_size(self.node.image.slot_size, self.node.args.root.size());
             let lay_out = move || {
                 let disk =
                     ashlar_disk::describe(Path::new("/sys"), &disk).context("the system disk is gone")?;
                 let partition = partitions::system(&disk, slot_size)?;
-                Ok(Volume::new(disk, partition, "ashlar-state".into(), FOLDER.into()))
+                Ok(Volume::new(disk, partition, MAPPER_NAME.into(), FOLDER.into()))
             };
             self.volume = Some(task::blocking("laying out the disk", DISK_LIMIT, lay_out).await?);
         }
@@ -337,7 +349,7 @@ impl State {
     pub async fn close(&mut self) -> Result<()> {
         self.key = None;
         match &mut self.volume {
-            Some(volume) => volume.close().await,
+            Some(volume) => volume.release().await,
             None => Ok(()),
         }
     }

@@ -1,4 +1,4 @@
-//! A partition with ext4 on it, encrypted or plain: the state volume, or a data disk's.
+//! A partition, or a mirror of two, with ext4 on it, encrypted or plain: the state volume, or a data disk's.
 //!
 //! A volume is formatted only while its GPT entry has the initialising bit, and the bit is cleared only when
 //! all of it is on the disk. So a half-made volume is made again, and a damaged one never is.
@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +19,7 @@ use rustix::mount::{UnmountFlags, unmount};
 use zeroize::Zeroizing;
 
 use super::ext4::{self, Check};
+use super::mirror::Mirror;
 use super::seal::Seal;
 use super::secret::VolumeKey;
 use super::{DISK_LIMIT, block, cryptsetup, partitions};
@@ -37,6 +39,10 @@ pub struct Volume {
     pub disk: DiskInfo,
     pub partition: Partition,
     pub folder: PathBuf,
+    /// With one, `disk` and `partition` are those of the half that led when it started.
+    pub mirror: Option<Arc<Mirror>>,
+    /// Its partition has become a mirror's half while it was in use.
+    pub becomes_mirror: bool,
     mapper_name: String,
     /// The dm-crypt device, while there is one.
     mapped: Option<PathBuf>,
@@ -52,6 +58,8 @@ impl Volume {
             disk,
             partition,
             folder,
+            mirror: None,
+            becomes_mirror: false,
             mapper_name,
             mapped: None,
             mounted: false,
@@ -60,8 +68,16 @@ impl Volume {
         }
     }
 
+    pub fn mirrored(mirror: Arc<Mirror>, mapper_name: String, folder: PathBuf) -> Self {
+        let volume = Self::new(mirror.leader().disk, mirror.partition(), mapper_name, folder);
+        Self { mirror: Some(mirror), ..volume }
+    }
+
     pub fn device(&self) -> PathBuf {
-        partition_device(&self.disk.name, self.partition.number)
+        match &self.mirror {
+            Some(mirror) => mirror.device(),
+            None => partition_device(&self.disk.name, self.partition.number),
+        }
     }
 
     /// The device that the file system is on.
@@ -121,8 +137,11 @@ impl Volume {
     }
 
     async fn set_initialising(&mut self, initialising: bool) -> Result<()> {
-        let (disk, partition) = (self.disk.clone(), self.partition.clone());
-        let write = move || partitions::set_initialising(&disk, &partition, initialising);
+        let (disk, partition, mirror) = (self.disk.clone(), self.partition.clone(), self.mirror.clone());
+        let write = move || match mirror {
+            Some(mirror) => mirror.set_initialising(initialising),
+            None => partitions::set_initialising(&disk, &partition, initialising),
+        };
         task::blocking("writing a partition table", DISK_LIMIT, write).await?;
         self.partition.flags = if initialising { INITIALISING } else { 0 };
         Ok(())
@@ -140,25 +159,41 @@ impl Volume {
         .await
     }
 
-    /// Sets up dm-crypt from constants: a changed header cannot choose a weaker cipher.
     async fn map(&mut self, key: &VolumeKey) -> Result<()> {
         // Without it the kernel falls back to AES in software.
         let _ = devices::load_module("aesni-intel").await;
         devices::load_module("dm-crypt").await?;
+        self.mapped = Some(self.load_crypt(self.device(), key, device_mapper::create).await?);
+        Ok(())
+    }
+
+    /// Has an encrypted volume that is in use go through `mirror`, whose one half is its partition.
+    pub async fn move_onto(&mut self, mirror: Arc<Mirror>, key: &VolumeKey) -> Result<()> {
+        self.load_crypt(mirror.device(), key, device_mapper::replace).await?;
+        self.mirror = Some(mirror);
+        Ok(())
+    }
+
+    /// Sets up dm-crypt from constants: a changed header cannot choose a weaker cipher.
+    async fn load_crypt<T: Send + 'static>(
+        &self,
+        device: PathBuf,
+        key: &VolumeKey,
+        load: fn(&str, &device_mapper::Target) -> Result<T>,
+    ) -> Result<T> {
         let (name, size) = (self.mapper_name.clone(), self.partition.size.saturating_sub(DATA_OFFSET));
         let parameters = Zeroizing::new(format!(
             "{CIPHER} {} 0 {} {} 2 allow_discards sector_size:{SECTOR_SIZE}",
             *key.to_hex(),
-            self.device().display(),
+            device.display(),
             DATA_OFFSET / 512
         ));
         let create = move || {
             let target =
                 device_mapper::Target { kind: "crypt", size, parameters: &parameters, read_only: false };
-            device_mapper::create(&name, &target)
+            load(&name, &target)
         };
-        self.mapped = Some(task::blocking("setting up encryption", DISK_LIMIT, create).await?);
-        Ok(())
+        task::blocking("setting up encryption", DISK_LIMIT, create).await
     }
 
     /// `key` is known to fit.
@@ -225,7 +260,10 @@ impl Volume {
 
     /// Whether the kernel still has its disk. One that is plugged in again gets another name while this one is held.
     pub fn is_present(&self) -> bool {
-        std::path::Path::new("/sys/block").join(&self.disk.name).exists()
+        match &self.mirror {
+            Some(mirror) => mirror.is_present(),
+            None => std::path::Path::new("/sys/block").join(&self.disk.name).exists(),
+        }
     }
 
     /// Dooms the volume, which may be in use. From the first write on, the next boot makes a new one.
@@ -234,6 +272,15 @@ impl Volume {
         self.erased = true;
         // A plain file system that is mounted is wiped when it is closed.
         if self.mapped.is_some() || !self.mounted { self.zero_start().await } else { Ok(()) }
+    }
+
+    /// Closes it for good, and stops its mirror.
+    pub async fn release(&mut self) -> Result<()> {
+        self.close().await?;
+        match self.mirror.clone() {
+            Some(mirror) => task::blocking("stopping a mirror", CLOSE_LIMIT, move || mirror.close()).await,
+            None => Ok(()),
+        }
     }
 
     pub async fn close(&mut self) -> Result<()> {

@@ -6,11 +6,11 @@
 
 mod shim;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ashlar_disk::fat::editor::{Contents, Device, Editor};
 use ashlar_formats::release::{Blob, ESP_FALLBACK_LOADER, ESP_LOADER, ESP_LOADER_CONF, loader_conf};
 use ashlar_formats::shim::{MOK_MANAGER, SECOND_STAGE, beside};
@@ -32,11 +32,15 @@ const DEFAULT_TIMEOUT: Span = Span::seconds(600);
 pub struct Entry {
     pub number: u64,
     /// None for one that is kept.
-    tries_left: Option<u32>,
+    pub tries_left: Option<u32>,
     pub path: String,
 }
 
 impl Entry {
+    pub fn name(&self) -> &str {
+        &self.path[FOLDER.len() + 1..]
+    }
+
     pub fn parse(name: &str) -> Option<Self> {
         let lower = name.to_ascii_lowercase();
         let stem = lower.strip_prefix("ashlar-")?.strip_suffix(".efi")?;
@@ -71,6 +75,8 @@ pub struct Attempt {
 struct Record {
     format: u32,
     versions: BTreeMap<u64, String>,
+    /// The numbers that have run, and know mirrors. A version that does not drops this field.
+    know_mirrors: BTreeSet<u64>,
     attempt: Option<Attempt>,
     last: Option<Outcome>,
 }
@@ -108,6 +114,8 @@ impl<'a, D: Device> Entries<'a, D> {
         self.record.versions.insert(self.running.0, self.running.1.into());
         let present = self.all()?;
         self.record.versions.retain(|number, _| present.iter().any(|entry| entry.number == *number));
+        self.record.know_mirrors.insert(self.running.0);
+        self.record.know_mirrors.retain(|number| self.record.versions.contains_key(number));
         self.record.format = 1;
         change(&mut self.record);
         self.write(RECORD, &serde_json::to_vec(&self.record)?)
@@ -280,6 +288,18 @@ impl<'a, D: Device> Entries<'a, D> {
                 .with_context(|| format!("cannot write {path}"))?;
         }
         Ok(number)
+    }
+
+    /// For a node with a mirror, which a version from before them could not open.
+    pub fn check_previous_knows_mirrors(&self) -> Result<()> {
+        match self.previous()?.filter(|previous| !self.record.know_mirrors.contains(&previous.number)) {
+            Some(previous) => bail!(
+                "version {} knows no mirrors, and could not open this node's disks; build it again with this release \
+                 of ashlar, and update to it with --allow-older",
+                self.version(&previous)
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Tries the previous version as if it were new, so that the node returns if it no longer works.

@@ -27,9 +27,11 @@ use serde_json::{Value, to_value};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::entries::{Attempt, Entries, Entry};
+pub use self::entries::Entry;
+use self::entries::{Attempt, Entries};
 use self::health::{Baseline, Now};
 use crate::node::{Node, Origin};
+use crate::storage::mirror;
 use crate::supervisor::Supervisor;
 use crate::{console, efi, files, journal, storage, task};
 
@@ -47,7 +49,7 @@ static CONTACTS: Mutex<Vec<Contact>> = Mutex::new(Vec::new());
 static HAS_NEW_SHIM: AtomicBool = AtomicBool::new(false);
 
 /// After a sync, reads come from the disk and not from the cache.
-struct Esp(File);
+pub struct Esp(pub File);
 
 impl FileExt for Esp {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -65,36 +67,40 @@ impl Device for Esp {
     }
 }
 
+/// The UKI that the boot loader started, if one did.
+pub fn selected_entry() -> Option<Entry> {
+    Entry::parse(&efi::read_text(efi::LOADER, "LoaderEntrySelected").ok()??)
+}
+
 /// The disk, the running slot and the idle one, and the number of the UKI that was booted.
-fn booted(node: &Node) -> Result<(&str, [u32; 2], u64)> {
+fn booted(node: &Node) -> Result<(String, [u32; 2], u64)> {
     let Origin::Disk { disk, slot } = &node.origin else {
         bail!("this node runs without a disk; serve the new version, and reboot it");
     };
-    let entry = efi::read_text(efi::LOADER, "LoaderEntrySelected")
-        .ok()
-        .flatten()
-        .and_then(|name| Entry::parse(&name));
-    let entry = entry.context("this boot did not go through the boot loader; boot the disk itself")?;
+    let entry =
+        selected_entry().context("this boot did not go through the boot loader; boot the disk itself")?;
     Ok((
-        disk,
+        mirror::leading_disk(disk),
         if *slot == Slot::A { [SLOT_A_NUMBER, SLOT_B_NUMBER] } else { [SLOT_B_NUMBER, SLOT_A_NUMBER] },
         entry.number,
     ))
 }
 
-/// Runs `work` alone on the ESP, and then shows in the status how things stand.
+/// Runs `work` alone on the ESP, copies the change to a mirror's other disk, and shows in the status how things stand.
 async fn with_entries<T: Send + 'static>(
     node: &Node,
     work: impl FnOnce(&mut Entries<Esp>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let (disk, _, number) = booted(node)?;
-    let (partition, version) = (partition_device(disk, ESP_NUMBER), node.image.version.clone());
-    let (result, shown) = task::blocking("changing the ESP", DISK_TIME, move || {
-        let esp = Esp(files::open_alone(&partition).context("cannot open the ESP")?);
+    let version = node.image.version.clone();
+    let change = move |disk: &str| {
+        let esp = Esp(files::open_alone(&partition_device(disk, ESP_NUMBER)).context("cannot open the ESP")?);
         let result = work(&mut Entries::open(&esp, (number, &version))?);
         Ok((result, Entries::open(&esp, (number, &version))?.status().ok()))
-    })
-    .await?;
+    };
+    let (result, shown) =
+        task::blocking("changing the ESP", DISK_TIME, move || mirror::change_boot_files(&disk, change))
+            .await?;
     if let Some(mut shown) = shown {
         node.update(|status| {
             let number = |status: &UpdateStatus| status.last.as_ref().map(|last| last.number);
@@ -161,9 +167,11 @@ pub async fn handle(node: &Arc<Node>, request: UpdateRequest) -> Result<Value> {
         }
         UpdateRequest::Unstage => to_value(with_entries(node, |entries| entries.unstage()).await?)?,
         UpdateRequest::Look => {
+            // What is written now could be overwritten from the other disk.
+            mirror::system()?;
             let (disk, slots, _) = booted(node)?;
             let ([running_slot, idle_slot], esp) =
-                (slots.map(|it| partition_device(disk, it)), partition_device(disk, ESP_NUMBER));
+                (slots.map(|it| partition_device(&disk, it)), partition_device(&disk, ESP_NUMBER));
             let look = |entries: &mut Entries<Esp>| {
                 entries.check_settled().and_then(|()| Ok((entries.own()?, entries.previous()?)))
             };
@@ -182,7 +190,7 @@ pub async fn handle(node: &Arc<Node>, request: UpdateRequest) -> Result<Value> {
         UpdateRequest::Activate { header, terms } => {
             let (health_timeout, baseline) = (terms.health_timeout, baseline(&terms));
             let (disk, [_, idle], _) = booted(node)?;
-            let (slot, version) = (partition_device(disk, idle), header.version.clone());
+            let (slot, version) = (partition_device(&disk, idle), header.version.clone());
             let activate = move |entries: &mut Entries<Esp>| {
                 entries.activate(&File::open(slot)?, &header, health_timeout, baseline)
             };
@@ -192,7 +200,8 @@ pub async fn handle(node: &Arc<Node>, request: UpdateRequest) -> Result<Value> {
         }
         UpdateRequest::RollBack(terms) => {
             let (health_timeout, baseline) = (terms.health_timeout, baseline(&terms));
-            let running = node.image.version.clone();
+            let (running, has_mirror) =
+                (node.image.version.clone(), node.status.borrow().storage.has_mirror());
             let go_back = move |entries: &mut Entries<Esp>| {
                 let UpdateStatus { staged, number, previous, .. } = entries.status()?;
                 if entries.give_up("the operator asked to go back")? {
@@ -200,6 +209,9 @@ pub async fn handle(node: &Arc<Node>, request: UpdateRequest) -> Result<Value> {
                 } else if staged.is_some() {
                     entries.clear().map(|()| Rollback { version: running, number: None })
                 } else {
+                    if has_mirror {
+                        entries.check_previous_knows_mirrors()?;
+                    }
                     let (number, version) = entries.try_previous(health_timeout, baseline)?;
                     Ok(Rollback { version, number: Some(number) })
                 }

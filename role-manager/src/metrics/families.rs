@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use ashlar_formats::control::SERVICE_CGROUPS;
 use ashlar_formats::network::LinkState;
 use ashlar_formats::status::Status;
-use ashlar_formats::storage::{Usage, VolumeState};
+use ashlar_formats::storage::{HalfState, MirrorState, Usage, VolumeState};
 
 /// Each name, after "ashlar_", and its help. A name that ends in "_total" is a counter.
-const FAMILIES: [(&str, &str); 35] = [
+const FAMILIES: [(&str, &str); 41] = [
     ("info", "The image that the node runs."),
     ("ready", "Whether storage is mounted and every service is healthy."),
     ("role", "A role that the node has."),
@@ -29,6 +29,12 @@ const FAMILIES: [(&str, &str); 35] = [
     ("volume_size_bytes", "The size of a volume."),
     ("volume_free_bytes", "What a service can still write to a volume."),
     ("volume_free_inodes", "Files that can still be made on a volume."),
+    ("mirror_state", "Whether a mirror is in a state: synced, syncing or degraded."),
+    ("mirror_disk_in_sync", "Whether one disk of a mirror has every write."),
+    ("mirror_sync_ratio", "How much of a mirror that is syncing has been copied."),
+    ("mirror_scrub_timestamp_seconds", "When the last scrub of a mirror ended."),
+    ("mirror_scrub_mismatched_bytes", "How much of its two halves that scrub found to differ."),
+    ("mirror_scrub_findings", "Faults that it found in the root slots and ESPs."),
     ("link_up", "Whether a link has a carrier."),
     ("link_receive_bytes_total", "Bytes that a link received."),
     ("link_transmit_bytes_total", "Bytes that a link sent."),
@@ -83,6 +89,7 @@ pub fn render(status: &Status, read: Read) -> String {
     add_node(&mut samples, status, read);
     add_updates(&mut samples, status);
     add_volumes(&mut samples, status);
+    add_mirrors(&mut samples, status);
     add_links(&mut samples, status, read);
     add_services(&mut samples, status, read);
     let family = |(name, help): (&str, &str)| {
@@ -141,6 +148,35 @@ fn add_volumes(samples: &mut Samples, status: &Status) {
     add("/var", status.storage.state, status.storage.encrypted, status.storage.usage);
     for disk in status.storage.disks.values() {
         add(&disk.mount.to_string_lossy(), disk.state, disk.encrypted, disk.usage);
+    }
+}
+
+fn add_mirrors(samples: &mut Samples, status: &Status) {
+    for (name, mirror) in status.storage.mirrors() {
+        let mount = match name.map(|name| status.storage.disks.get(name)) {
+            None => "/var".into(),
+            Some(Some(disk)) => disk.mount.to_string_lossy(),
+            Some(None) => continue,
+        };
+        let mount = ("mount", &*mount);
+        for state in MirrorState::ALL {
+            samples.add(
+                "mirror_state",
+                &[mount, ("state", &state.to_string())],
+                f64::from(mirror.state == state),
+            );
+        }
+        for disk in &mirror.disks {
+            let labels =
+                [mount, ("serial", disk.serial.as_deref().unwrap_or_default()), ("device", &disk.name)];
+            samples.add("mirror_disk_in_sync", &labels, f64::from(disk.state == HalfState::InSync));
+        }
+        samples.add("mirror_sync_ratio", &[mount], mirror.percent.map(|percent| f64::from(percent) / 100.0));
+        if let Some(scrub) = &mirror.last_scrub {
+            samples.add("mirror_scrub_timestamp_seconds", &[mount], scrub.finished as f64);
+            samples.add("mirror_scrub_mismatched_bytes", &[mount], scrub.mismatched_bytes as f64);
+            samples.add("mirror_scrub_findings", &[mount], scrub.findings.len() as f64);
+        }
     }
 }
 

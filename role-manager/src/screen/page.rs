@@ -74,7 +74,8 @@ impl Page {
             ("Storage", text(format!("{}, {encrypted}{usage}", storage.state))),
         ];
         let line = |(label, value)| Line::from_iter([format!("{label:11}").light_cyan(), value]);
-        facts.into_iter().chain(trial).map(line).collect()
+        let mirror = storage.mirror.as_ref().map(|mirror| ("Mirror", text(mirror.to_string())));
+        facts.into_iter().chain(mirror).chain(trial).map(line).collect()
     }
 
     fn problems(&self) -> Vec<Line<'static>> {

@@ -11,6 +11,7 @@ mod identity;
 pub(super) mod impact;
 mod logs;
 mod many;
+mod mirror;
 pub(super) mod output;
 pub(super) mod revoke;
 pub(super) mod secret;
@@ -78,6 +79,9 @@ pub enum Action {
     CoreDump(core_dump::CoreDump),
     /// List the disks, with what a node config can choose them by
     Disks(Target),
+    /// Mirror the system disk or a data disk, or replace a mirror's dead half
+    #[command(subcommand)]
+    Mirror(mirror::Mirror),
     /// Answer the question that an installer shows in its status
     Answer {
         /// What you would type on its console, such as "sdb", "wipe sdb", "boot sdb" or "yes"
@@ -153,6 +157,7 @@ async fn act(context: &Context, action: Action) -> Result<ExitCode> {
         Action::Secret(secret) => secret.run(context).await,
         Action::CoreDump(dump) => dump.run(context).await,
         Action::Disks(target) => storage::list_disks(context, &target).await,
+        Action::Mirror(mirror) => mirror.run(context).await,
         Action::Answer { answer, target } => {
             let mut node = target.open(context).await?.client;
             let request = v1::AnswerInstallerRequest { answer: answer.join(" ") };

@@ -8,8 +8,9 @@ use ashlar_client::{Operator, Session, open_node};
 use ashlar_formats::network::{LinkStatus, PeerStatus};
 use ashlar_formats::node_config::ConfigSource;
 use ashlar_formats::status::{Phase, ServiceStatus, Status};
-use ashlar_formats::storage::{Usage, VolumeState};
+use ashlar_formats::storage::{MirrorStatus, Usage, VolumeState};
 use ashlar_formats::text::printable;
+use ashlar_formats::units::ByteSize;
 use serde_json::Value;
 
 use super::many::{Done, Targets};
@@ -189,7 +190,19 @@ fn facts(status: &Status, answer: &NodeStatus) -> Vec<[String; 2]> {
         let state = volume(disk.state, disk.encrypted, disk.usage, &disk.cause);
         facts.push([format!("disk {name}"), format!("{}: {state}", disk.mount.display())]);
     }
+    for (name, mirror) in storage.mirrors() {
+        let of = name.map_or(String::new(), |name| format!(" {name}"));
+        facts.extend([[format!("mirror{of}"), mirror.to_string()], [format!("scrub{of}"), scrub(mirror)]]);
+    }
     facts
+}
+
+fn scrub(mirror: &MirrorStatus) -> String {
+    let last = mirror.last_scrub.as_ref().map_or("none yet".into(), |last| match last.mismatched_bytes {
+        0 => format!("{}: the halves are the same", date(last.finished)),
+        bytes => format!("{}: {} differ, which may be free space", date(last.finished), ByteSize(bytes)),
+    });
+    mirror.scrub_percent.map_or(last.clone(), |percent| format!("running, {percent}%; last: {last}"))
 }
 
 fn link(link: &LinkStatus) -> [String; 6] {

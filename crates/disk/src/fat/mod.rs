@@ -39,7 +39,7 @@ pub fn least_size(bytes: u64) -> u64 {
     (bytes + bytes / 32 + 4 * MIB).max(LEAST_CLUSTERS * 512).next_multiple_of(MIB)
 }
 
-/// Makes a new file system that holds `files`, each with its path.
+/// Makes a new file system that holds `files`, each with its path. A path that ends in a slash is only a folder.
 pub fn write<D: Read + Write + Seek>(
     disk: D,
     place: Range<u64>,
@@ -72,7 +72,8 @@ pub fn write<D: Read + Write + Seek>(
     })?;
     mend_folders(&mut window)?;
     change(&mut window, options.epoch, |volume| {
-        files.iter().try_for_each(|(path, bytes)| write_file(volume, path.as_ref(), bytes.as_ref()))
+        let mut files = files.iter().filter(|(path, _)| !path.as_ref().ends_with('/'));
+        files.try_for_each(|(path, bytes)| write_file(volume, path.as_ref(), bytes.as_ref()))
     })?;
     window.finish()
 }

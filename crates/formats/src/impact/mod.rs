@@ -223,6 +223,10 @@ impl Impact {
                 Some("add that to `include`, or first apply a config that does without"),
             );
         }
+        if status.storage.has_mirror() && !offers.is_some_and(|offers| offers.mirrors) {
+            let what = "it knows no mirrors, and could not open this node's mirrored disks".into();
+            self.add(Harm::Hides, what, Some("build it again with this release of ashlar"));
+        }
         let Some(offers) = offers else { return };
 
         if !owners.is_empty() && !owners.iter().any(|owner| offers.owners.contains(owner)) {

@@ -147,3 +147,17 @@ proptest! {
         prop_assert_eq!(quorum.can_spare(&node, Absence::LeavesEtcd).is_ok(), up > (seats - 1) / 2);
     }
 }
+
+#[test]
+fn a_mirrored_node_takes_no_version_that_knows_no_mirrors() {
+    let mut status = Status::default();
+    let takes = |status: &Status, mirrors: Option<bool>| {
+        let offers = mirrors.map(|mirrors| Offers { mirrors, ..Offers::default() });
+        let update =
+            Update { status, owners: &[], offers: offers.as_ref(), accept_unhealthy: &BTreeSet::new() };
+        assess(&Change::Update(update)).check().is_ok()
+    };
+    assert!(takes(&status, None));
+    status.storage.disk_mirrors.insert("db".into(), Default::default());
+    assert_eq!([None, Some(false), Some(true)].map(|mirrors| takes(&status, mirrors)), [false, false, true]);
+}

@@ -2,11 +2,13 @@
 
 mod config;
 pub mod identity;
+mod mirror;
 mod recovery;
 mod status;
 
 pub use config::{DataDisk, Encryption, StorageConfig, check};
 pub use identity::Identity;
+pub use mirror::{Added, HalfState, MirrorDisk, MirrorRequest, MirrorState, MirrorStatus, Scrub};
 pub use recovery::{RecoveryError, RecoveryKey, WrappedKey};
 pub use status::{DataDiskStatus, DiskReport, Shortage, StorageStatus, Usage, VolumeState};
 
@@ -36,6 +38,7 @@ pub enum StorageRequest {
         key: RecoveryKey,
     },
     Reseal(Reseal),
+    Mirror(MirrorRequest),
     /// Mends a file system that the check at boot would not mend unasked. Damaged files may be lost.
     Repair {
         disk: Option<String>,

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::DataDisk;
+use super::{DataDisk, MirrorStatus};
 use crate::disk::{Contents, DiskInfo};
 use crate::units::{ByteSize, MIB};
 
@@ -45,9 +45,30 @@ pub struct StorageStatus {
     /// Fingerprints of the PCR policy keys whose images can open the volume.
     pub policy_keys: Vec<String>,
     pub disks: BTreeMap<String, DataDiskStatus>,
+    /// Of the system disk, if it is mirrored.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<MirrorStatus>,
+    /// Of the data disks that are, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub disk_mirrors: BTreeMap<String, MirrorStatus>,
 }
 
 impl StorageStatus {
+    /// Of a data disk, or without a name of the system disk.
+    pub fn mirror_of(&self, volume: Option<&str>) -> Option<&MirrorStatus> {
+        volume.map_or(self.mirror.as_ref(), |name| self.disk_mirrors.get(name))
+    }
+
+    /// Each with the name of its data disk, or with none for the system disk's.
+    pub fn mirrors(&self) -> impl Iterator<Item = (Option<&str>, &MirrorStatus)> {
+        let of_disks = self.disk_mirrors.iter().map(|(name, mirror)| (Some(name.as_str()), mirror));
+        self.mirror.iter().map(|mirror| (None, mirror)).chain(of_disks)
+    }
+
+    pub fn has_mirror(&self) -> bool {
+        self.mirrors().next().is_some()
+    }
+
     /// The first of `disks` that services must wait for, or they would write to the folder beneath it.
     pub fn awaited<'a>(&self, disks: &'a [DataDisk]) -> Option<&'a DataDisk> {
         disks.iter().find(|disk| {

@@ -59,6 +59,8 @@ pub struct Offers {
     /// Each with the names of its services.
     pub roles: BTreeMap<String, BTreeSet<String>>,
     pub layers: BTreeSet<String>,
+    /// It can run from mirrored disks.
+    pub mirrors: bool,
 }
 
 /// What a version on trial must show to be kept.

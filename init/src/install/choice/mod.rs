@@ -3,9 +3,11 @@
 //! Never the medium we booted from, and never a disk with data on it unless the config or the operator names
 //! it. The order in which the kernel found the disks never matters.
 
+pub mod second;
+
 use std::fmt;
 
-use ashlar_formats::disk::{DiskInfo, Transport};
+use ashlar_formats::disk::{DiskInfo, Selector, Transport};
 use ashlar_formats::install::InstallConfig;
 use ashlar_formats::units::ByteSize;
 use uuid::Uuid;
@@ -25,6 +27,8 @@ pub enum Holds {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Installation {
     pub esp: Uuid,
+    /// The id of the mirror that it is a half of.
+    pub mirror: Option<Uuid>,
     /// Its release manifest is signed by a key that this image trusts.
     pub is_ours: bool,
     /// The highest `reinstall` that it has obeyed.
@@ -48,6 +52,7 @@ pub struct Wishes<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Action<'a> {
     Install(&'a Disk),
+    Mirror([&'a Disk; 2]),
     Boot(&'a Disk),
 }
 
@@ -72,6 +77,8 @@ pub enum Doubt {
     Matches(String),
     #[error("{0} matches install.disk, but {1}")]
     Unfit(String, String),
+    #[error("install.mirror is set, but {0}")]
+    NoSecond(String),
 }
 
 impl Disk {
@@ -95,6 +102,12 @@ impl Disk {
             Holds::Installation(installation) if !self.is_medium && !self.info.optical => Some(installation),
             _ => None,
         }
+    }
+
+    /// Whether both are halves of one mirror.
+    pub fn is_mirrored_on(&self, other: &Self) -> bool {
+        let mirror = |disk: &Self| disk.installation().and_then(|found| found.mirror);
+        self != other && mirror(self).is_some() && mirror(self) == mirror(other)
     }
 
     /// A line for the operator.
@@ -122,12 +135,23 @@ fn names(disks: &[&Disk]) -> String {
     names.join(" and ")
 }
 
-pub fn choose<'a>(disks: &'a [Disk], requests: &Wishes) -> Result<Action<'a>, Doubt> {
-    let rule = &requests.config.disk;
+fn matches(rule: &Selector, disk: &Disk) -> bool {
     // A loose rule does not reach a backup drive or a management controller's virtual disk.
     let takes_removable = rule.is_unique() || rule.transport == Some(Transport::Usb);
-    let matches = |disk: &&Disk| rule.matches(&disk.info) && (takes_removable || !disk.info.removable);
-    let matching: Vec<_> = disks.iter().filter(matches).collect();
+    rule.matches(&disk.info) && (takes_removable || !disk.info.removable)
+}
+
+pub fn choose<'a>(disks: &'a [Disk], requests: &Wishes) -> Result<Action<'a>, Doubt> {
+    match choose_first(disks, requests)? {
+        Action::Install(first) if requests.config.mirror => second::choose(disks, first, requests),
+        action => Ok(action),
+    }
+}
+
+fn choose_first<'a>(disks: &'a [Disk], requests: &Wishes) -> Result<Action<'a>, Doubt> {
+    let (rule, of_second) = (&requests.config.disk, &requests.config.second_disk);
+    let is_second = |disk: &Disk| !rule.is_unique() && !of_second.is_empty() && matches(of_second, disk);
+    let matching: Vec<_> = disks.iter().filter(|disk| matches(rule, disk) && !is_second(disk)).collect();
     let named = || match matching[..] {
         [] => Err(Doubt::NoMatch(rule.to_string())),
         [disk] => {
@@ -159,6 +183,9 @@ pub fn choose<'a>(disks: &'a [Disk], requests: &Wishes) -> Result<Action<'a>, Do
     let is_ready = |disk: &&Disk| disk.holds == Holds::Nothing && disk.flaw(requests.least_size).is_none();
     match matching.iter().copied().filter(is_ready).collect::<Vec<_>>()[..] {
         [disk] => Ok(Action::Install(disk)),
+        [a, b] if second::shares_rule(requests.config) => {
+            Ok(Action::Install(if a.info.name < b.info.name { a } else { b }))
+        }
         [] if rule.is_empty() || matching.len() > 1 => Err(Doubt::NoBlank),
         [] => {
             let cure = "to erase it, name its serial or wwn and set install.wipe";
@@ -183,6 +210,8 @@ fn installation<'a>(
     match all.iter().filter(|found| rank(found) == top).map(|(disk, _)| *disk).collect::<Vec<_>>()[..] {
         ref strangers if !top.0 => Err(Doubt::Stranger(names(strangers))),
         [disk] => Ok(Some(disk)),
+        // Whichever half boots finds out which is newer.
+        [a, b] if a.is_mirrored_on(b) => Ok(Some(if a.info.name < b.info.name { a } else { b })),
         ref several => Err(Doubt::Installations(names(several))),
     }
 }

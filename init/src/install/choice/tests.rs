@@ -12,7 +12,8 @@ const KINDS: [&str; 9] = ["blank", "data", "ours", "redone", "stranger", "medium
 fn disk(name: &str) -> Disk {
     let kind = name.trim_end_matches(|c: char| c.is_ascii_digit());
     let installation = |is_ours, reinstalls| {
-        Holds::Installation(Installation { esp: Uuid::from_u128(name.len() as u128), is_ours, reinstalls })
+        let (esp, mirror) = (Uuid::from_u128(name.len() as u128), (kind == "half").then_some(Uuid::max()));
+        Holds::Installation(Installation { esp, mirror, is_ours, reinstalls })
     };
     let info = DiskInfo {
         name: name.into(),
@@ -27,7 +28,7 @@ fn disk(name: &str) -> Disk {
     let holds = match kind {
         "data" => Holds::Data("an XFS file system".into()),
         "windows" => Holds::System("another system".into()),
-        "ours" => installation(true, 0),
+        "ours" | "half" => installation(true, 0),
         "redone" => installation(true, 1),
         "stranger" => installation(false, 0),
         _ => Holds::Nothing,
@@ -40,6 +41,8 @@ fn config(words: &str) -> InstallConfig {
     for word in words.split_whitespace() {
         match word {
             "wipe" => config.wipe = true,
+            "mirror" => config.mirror = true,
+            _ if word.starts_with('+') => config.second_disk.serial = Some(word[1..].into()),
             "reinstall" => config.reinstall = Reinstall::Flag(true),
             "reinstall2" => config.reinstall = Reinstall::Count(2),
             "nvme" => config.disk.transport = Some(Transport::Nvme),
@@ -53,6 +56,7 @@ fn config(words: &str) -> InstallConfig {
 fn said(outcome: Result<Action, impl ToString>) -> String {
     match outcome {
         Ok(Action::Install(disk)) => format!("install {}", disk.info.name),
+        Ok(Action::Mirror([a, b])) => format!("mirror {} {}", a.info.name, b.info.name),
         Ok(Action::Boot(disk)) => format!("boot {}", disk.info.name),
         Err(doubt) => format!("ask: {}", doubt.to_string()),
     }
@@ -144,5 +148,41 @@ proptest! {
         }
         disks.reverse();
         prop_assert_eq!(outcome(&disks, &words, None), found);
+    }
+}
+
+#[test]
+fn a_mirror_gets_two_disks_by_the_same_rules_or_none() {
+    let machine = |names: &str| names.split(' ').map(disk).collect::<Vec<_>>();
+    for (disks, words, expected) in [
+        ("medium data blank2 blank1 usb", "mirror", "mirror blank1 blank2"),
+        ("blank data tiny usb", "mirror", "ask: install.mirror is set, but no disk besides blank"),
+        ("blank1 blank2 blank3", "mirror", "ask: blank1 and blank2 and blank3 are all blank"),
+        ("blank1 blank2 blank3", "mirror blank3", "ask: install.mirror is set, but blank1 and blank2 could"),
+        ("blank1 blank2 blank3", "mirror blank3 +blank1", "mirror blank3 blank1"),
+        ("blank1 blank2", "mirror +blank1", "mirror blank2 blank1"),
+        ("windows blank1 blank2", "mirror", "ask: windows holds another system"),
+        ("data1 data2", "mirror wipe data1", "ask: install.mirror is set"),
+        ("blank data", "mirror blank +data", "ask: install.mirror is set"),
+        ("data1 data2", "mirror wipe data1 +data2", "mirror data1 data2"),
+        ("half2 half1", "mirror", "boot half1"),
+        ("half1 blank", "mirror", "boot half1"),
+        ("blank half2", "mirror wipe blank +half2", "boot half2"),
+        ("half1 half2", "mirror reinstall half1 +half2", "mirror half1 half2"),
+    ] {
+        let found = outcome(&machine(disks), words, None);
+        assert!(found.starts_with(expected), "{disks} with {words}: {found}");
+    }
+    let disks = machine("blank1 blank2 data half");
+    for (line, expected) in [
+        ("blank1 blank2", "mirror blank1 blank2"),
+        ("wipe data blank1", "mirror data blank1"),
+        ("blank1 data", "ask: data holds"),
+        ("blank1 blank1", "ask: a mirror needs two"),
+        ("wipe data", "ask: install.mirror is set"),
+        ("boot half", "boot half"),
+    ] {
+        let found = said(second::interpret_pair(line, &disks, LEAST));
+        assert!(found.starts_with(expected), "{line}: {found}");
     }
 }

@@ -25,6 +25,7 @@ use self::record::Record;
 pub use self::survey::{covering, survey};
 use self::survey::{has_files, list, probe, system_disk};
 use super::ext4::{self, Check};
+use super::mirror::{self, Mirror, Stopped};
 use super::secret::VolumeKey;
 use super::volume::{Found, Volume};
 use super::{DISK_LIMIT, Locked, MAY_BE_WEAK, partitions, rules, seal};
@@ -107,7 +108,7 @@ impl Entry {
     }
 
     fn lacks_disk(&self) -> bool {
-        self.fault.as_ref().is_some_and(|fault| fault.is::<NoDisk>())
+        self.fault.as_ref().is_some_and(|fault| fault.is::<NoDisk>() || fault.is::<Stopped>())
     }
 
     /// Whether it can serve `wanted` without being unmounted.
@@ -116,12 +117,15 @@ impl Entry {
             && self.wanted.encryption.unwrap_or(Encryption::Auto)
                 == wanted.encryption.unwrap_or(Encryption::Auto)
             && (self.wanted.selector == wanted.selector
-                || self.volume.as_ref().is_none_or(|volume| wanted.selector.matches(&volume.disk)))
+                || self
+                    .volume
+                    .as_ref()
+                    .is_none_or(|volume| volume.mirror.is_some() || wanted.selector.matches(&volume.disk)))
     }
 
     async fn close(&mut self) -> Result<()> {
         match &mut self.volume {
-            Some(volume) => volume.close().await,
+            Some(volume) => volume.release().await,
             None => Ok(()),
         }
     }
@@ -180,7 +184,7 @@ impl Entry {
         let Some(volume) = self.volume.as_mut().filter(|volume| !volume.is_present()) else { return };
         self.is_lost |= volume.is_mounted();
         self.fault = Some(NoDisk::lost(&volume.disk).into());
-        if volume.close().await.is_ok() {
+        if volume.release().await.is_ok() {
             self.volume = None;
         }
     }
@@ -204,12 +208,15 @@ impl DataDisks {
             self.entries.values().filter(|other| other.wanted.name != wanted.name).any(|other| {
                 let named = other.wanted.selector.is_unique() && other.wanted.selector.matches(disk);
                 (named && !wanted.selector.is_unique())
-                    || other.volume.as_ref().is_some_and(|volume| disk.has_path(&volume.disk.name))
+                    || other
+                        .volume
+                        .as_ref()
+                        .is_some_and(|volume| volume.mirror.is_none() && disk.has_path(&volume.disk.name))
             })
         };
         let mut disks = list().await?;
         disks.retain(|disk| {
-            let is_free = system_disk(&self.node).is_none_or(|name| !disk.has_path(name)) && !is_taken(disk);
+            let is_free = system_disk(&self.node).is_none_or(|name| !disk.has_path(&name)) && !is_taken(disk);
             is_free && !disk.optical && disk.size > 0 && after_growth(&wanted.selector).matches(disk)
         });
         let last = record.map(|record| (&record.selector, record.volume));
@@ -223,13 +230,21 @@ impl DataDisks {
             record.filter(|record| record.selector == wanted.selector).map(|record| record.volume);
         let mut candidates = self.candidates(wanted, record).await?;
         if !wanted.selector.is_unique()
-            && matches!(choose(wanted, used_before, &candidates)?, Choice::Format(_))
+            && matches!(choose(wanted, used_before, &candidates), Ok(Choice::Format(_)))
         {
             // A slower disk may hold the volume already.
             devices::settled(Duration::from_secs(2), SLOW_DISKS).await;
             candidates = self.candidates(wanted, record).await?;
         }
-        let (disk, claim) = match choose(wanted, used_before, &candidates)? {
+        let (mapper_name, folder) = (format!("ashlar-data-{}", wanted.name), wanted.mount_point());
+        let choice = choose(wanted, used_before, &candidates);
+        let is_on_one_disk = matches!(choice, Ok(Choice::Open(disk)) if !mirror::is_half(disk).await?);
+        if !is_on_one_disk
+            && let Some(mirror) = mirror::open_data(&self.node, wanted, record.map(|it| it.volume)).await?
+        {
+            return Ok(Volume::mirrored(mirror, mapper_name, folder));
+        }
+        let (disk, claim) = match choice? {
             Choice::Open(disk) => (disk.clone(), None),
             Choice::Format(disk) => {
                 // No disk is claimed for a volume that could not be made.
@@ -237,7 +252,6 @@ impl DataDisks {
                 (disk.clone(), Some(wanted.name.clone()))
             }
         };
-        let (mapper_name, folder) = (format!("ashlar-data-{}", wanted.name), wanted.mount_point());
         task::blocking("laying out a disk", DISK_LIMIT, move || {
             let partition = partitions::data(&disk, claim.as_deref())?;
             Ok(Volume::new(disk, partition, mapper_name, folder))
@@ -314,13 +328,19 @@ impl DataDisks {
                     entry.fault.take_if(|_| entry.volume.as_ref().is_some_and(Volume::is_mounted));
                     let had_volume = entry.volume.is_some();
                     entry.release_if_lost().await;
-                    was_released |= had_volume && entry.volume.is_none();
+                    if had_volume && entry.volume.is_none() {
+                        was_released = true;
+                        mirror::lost(&self.node, &name);
+                    }
                     if let Some(volume) = &mut entry.volume {
                         volume.drop_old_recovery_copies(&self.node).await;
                     }
                 }
                 None => match entry.close().await {
-                    Ok(()) => continue,
+                    Ok(()) => {
+                        mirror::forget(&self.node, &name);
+                        continue;
+                    }
                     Err(error) => {
                         entry.fault = Some(error.context("it is still in use as it was configured before"))
                     }
@@ -375,6 +395,17 @@ impl DataDisks {
                 "The disk {name} is mounted until the next boot: there is no encrypted state to keep its key."
             ),
         })
+    }
+
+    /// For a change to its mirror.
+    pub fn volume_and_key(&mut self, name: &str) -> Result<(&mut Volume, Option<&VolumeKey>)> {
+        let entry = self.entry(name)?;
+        Ok((entry.volume.as_mut().context("its disk has not been found")?, entry.key.as_ref()))
+    }
+
+    /// None unless it runs.
+    pub fn mirror(&mut self, name: &str) -> Result<Option<Arc<Mirror>>> {
+        Ok(self.entry(name)?.volume.as_ref().and_then(|volume| volume.mirror.clone()))
     }
 
     pub async fn recovery_key(&mut self, name: &str) -> Result<WrappedKey> {

@@ -6,12 +6,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use ashlar_disk::Table;
 use ashlar_formats::disk::{Contents, DiskInfo};
-use ashlar_formats::storage::{DataDisk, DiskReport, VolumeState};
+use ashlar_formats::storage::{DataDisk, DiskReport, HalfState, MirrorStatus, VolumeState};
 use futures_util::future::join_all;
 
 use super::choose::Candidate;
 use super::{PROBE_LIMIT, moving};
 use crate::node::{Node, Origin};
+use crate::storage::mirror;
 use crate::task;
 
 pub async fn list() -> Result<Vec<DiskInfo>> {
@@ -34,9 +35,9 @@ pub async fn probe(disk: DiskInfo) -> Candidate {
     Candidate { disk, contents, volume }
 }
 
-pub fn system_disk(node: &Node) -> Option<&str> {
+pub fn system_disk(node: &Node) -> Option<String> {
     match &node.origin {
-        Origin::Disk { disk, .. } | Origin::Medium { disk } => Some(disk),
+        Origin::Disk { disk, .. } | Origin::Medium { disk } => Some(mirror::leading_disk(disk)),
         Origin::Network(_) => None,
     }
 }
@@ -48,8 +49,13 @@ pub async fn survey(node: &Node) -> Result<Vec<DiskReport>> {
     let report = |Candidate { disk, contents, .. }| {
         let is_this = |name: Option<&str>| name.is_some_and(|name| disk.has_path(name));
         let data = status.storage.disks.iter().find(|(_, data)| is_this(data.device.as_deref()));
-        let system = is_this(system_disk(node)).then(|| "system".into());
-        DiskReport { used_as: system.or(data.map(|(name, _)| name.clone())), disk, contents }
+        let system = is_this(system_disk(node).as_deref()).then(|| "system".into());
+        let has_it = |mirror: &MirrorStatus| {
+            mirror.disks.iter().any(|half| half.state != HalfState::Missing && is_this(Some(&half.name)))
+        };
+        let half = status.storage.mirrors().find(|(_, mirror)| has_it(mirror));
+        let half = half.map(|(name, _)| name.unwrap_or("system").to_owned());
+        DiskReport { used_as: half.or(system).or(data.map(|(name, _)| name.clone())), disk, contents }
     };
     Ok(probed.into_iter().map(report).collect())
 }

@@ -45,6 +45,7 @@ pub fn system(disk: &DiskInfo, slot_size: u64) -> Result<Partition> {
     let mut device = open(disk)?;
     let table =
         finish(&mut device, disk, slot_size, sync).with_context(|| format!("cannot lay out {disk}"))?;
+    ensure!(table.half().is_none(), "{disk} is a half of a mirror, which is not running");
     block::announce(&device, &disk.name, &table)?;
     table.state().cloned().context("the state partition is gone")
 }
@@ -61,6 +62,7 @@ pub fn data(disk: &DiskInfo, claim: Option<&str>) -> Result<Partition> {
         }
         None => Table::read(&mut device, disk.sector_size)?,
     };
+    ensure!(table.half().is_none(), "{disk} is a half of a mirror, which is not running");
     table.grow(1, disk.size);
     table.write(&mut device, disk.size, sync).with_context(|| format!("cannot lay out {disk}"))?;
     ashlar_disk::clear_marker(&mut device, sync)?;

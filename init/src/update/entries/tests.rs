@@ -219,3 +219,19 @@ fn a_loader_whose_menu_a_stray_byte_opens_is_mended_once() {
     assert!(boot(&esp).mend_loader_conf().unwrap() && !boot(&esp).mend_loader_conf().unwrap());
     assert_eq!(boot(&esp).read(ESP_LOADER_CONF).unwrap().unwrap(), loader_conf(false).as_bytes());
 }
+
+#[test]
+fn a_version_that_never_said_that_it_knows_mirrors_is_not_returned_to() {
+    let esp = machine();
+    let mut first = boot(&esp);
+    stage(&mut first, "2").unwrap();
+    // As the first release leaves the record.
+    first.save(|record| record.know_mirrors.clear()).unwrap();
+    let mut second = boot(&esp);
+    second.keep().unwrap();
+    assert!(second.check_previous_knows_mirrors().unwrap_err().to_string().contains("version 1 knows no"));
+    stage(&mut second, "3").unwrap();
+    let mut third = boot(&esp);
+    third.keep().unwrap();
+    third.check_previous_knows_mirrors().unwrap();
+}

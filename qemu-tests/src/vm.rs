@@ -17,6 +17,8 @@ pub enum Bus {
     Virtio,
     Nvme,
     Ahci,
+    /// On virtio-scsi, from which `device_del diskN` pulls it at once.
+    Scsi,
     /// A removable stick.
     Usb,
     /// On virtio-scsi.
@@ -50,6 +52,9 @@ impl Drive {
             Bus::Ahci => vec![format!("ich9-ahci,id=bus{n}"), format!("ide-hd,bus=bus{n}.0,{disk}")],
             Bus::Usb => {
                 vec![format!("qemu-xhci,id=bus{n}"), format!("usb-storage,bus=bus{n}.0,removable=on,{disk}")]
+            }
+            Bus::Scsi => {
+                vec![format!("virtio-scsi-pci,id=bus{n}"), format!("scsi-hd,bus=bus{n}.0,{disk},{sectors}")]
             }
             Bus::Cd => vec![format!("virtio-scsi-pci,id=bus{n}"), format!("scsi-cd,bus=bus{n}.0,{disk}")],
         };

@@ -4572,6 +4572,35 @@ pub struct RepairRequest {
     #[prost(string, optional, tag = "1")]
     pub disk: ::core::option::Option<::prost::alloc::string::String>,
 }
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct AddMirrorDiskRequest {
+    /// A serial number, a WWN or the kernel's name.
+    #[prost(string, tag = "1")]
+    pub device: ::prost::alloc::string::String,
+    #[prost(string, optional, tag = "2")]
+    pub disk: ::core::option::Option<::prost::alloc::string::String>,
+    /// Takes it even if it holds data. It must then be named by its serial number or WWN.
+    #[prost(bool, tag = "3")]
+    pub wipe: bool,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct AddMirrorDiskResponse {
+    #[prost(string, tag = "1")]
+    pub message: ::prost::alloc::string::String,
+    /// The volume is copied from the next boot on. Otherwise that has begun.
+    #[prost(bool, tag = "2")]
+    pub needs_reboot: bool,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct KeepMirrorDiskRequest {
+    #[prost(string, tag = "1")]
+    pub device: ::prost::alloc::string::String,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ScrubMirrorRequest {
+    #[prost(string, optional, tag = "1")]
+    pub disk: ::core::option::Option<::prost::alloc::string::String>,
+}
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct SettleIdentityRequest {
     #[prost(enumeration = "Identity", tag = "1")]
@@ -5149,6 +5178,75 @@ pub mod node_client {
             req.extensions_mut().insert(GrpcMethod::new("ashlar.v1.Node", "Repair"));
             self.inner.unary(req, path, codec).await
         }
+        /// For the owner only. Makes a disk the second half of a mirror. The status shows the copy's progress.
+        pub async fn add_mirror_disk(
+            &mut self,
+            request: impl tonic::IntoRequest<super::AddMirrorDiskRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::AddMirrorDiskResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/ashlar.v1.Node/AddMirrorDisk",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("ashlar.v1.Node", "AddMirrorDisk"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Of two halves that have each run alone, keeps one and overwrites the other. The node may reboot.
+        pub async fn keep_mirror_disk(
+            &mut self,
+            request: impl tonic::IntoRequest<super::KeepMirrorDiskRequest>,
+        ) -> std::result::Result<tonic::Response<super::Done>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/ashlar.v1.Node/KeepMirrorDisk",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("ashlar.v1.Node", "KeepMirrorDisk"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Starts a scrub. The status shows its result.
+        pub async fn scrub_mirror(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ScrubMirrorRequest>,
+        ) -> std::result::Result<tonic::Response<super::Done>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/ashlar.v1.Node/ScrubMirror",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("ashlar.v1.Node", "ScrubMirror"));
+            self.inner.unary(req, path, codec).await
+        }
         /// Releases a node whose disk has turned up in another machine.
         pub async fn settle_identity(
             &mut self,
@@ -5377,6 +5475,24 @@ pub mod node_server {
         async fn repair(
             &self,
             request: tonic::Request<super::RepairRequest>,
+        ) -> std::result::Result<tonic::Response<super::Done>, tonic::Status>;
+        /// For the owner only. Makes a disk the second half of a mirror. The status shows the copy's progress.
+        async fn add_mirror_disk(
+            &self,
+            request: tonic::Request<super::AddMirrorDiskRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::AddMirrorDiskResponse>,
+            tonic::Status,
+        >;
+        /// Of two halves that have each run alone, keeps one and overwrites the other. The node may reboot.
+        async fn keep_mirror_disk(
+            &self,
+            request: tonic::Request<super::KeepMirrorDiskRequest>,
+        ) -> std::result::Result<tonic::Response<super::Done>, tonic::Status>;
+        /// Starts a scrub. The status shows its result.
+        async fn scrub_mirror(
+            &self,
+            request: tonic::Request<super::ScrubMirrorRequest>,
         ) -> std::result::Result<tonic::Response<super::Done>, tonic::Status>;
         /// Releases a node whose disk has turned up in another machine.
         async fn settle_identity(
@@ -6338,6 +6454,139 @@ pub mod node_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = RepairSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/ashlar.v1.Node/AddMirrorDisk" => {
+                    #[allow(non_camel_case_types)]
+                    struct AddMirrorDiskSvc<T: Node>(pub Arc<T>);
+                    impl<
+                        T: Node,
+                    > tonic::server::UnaryService<super::AddMirrorDiskRequest>
+                    for AddMirrorDiskSvc<T> {
+                        type Response = super::AddMirrorDiskResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::AddMirrorDiskRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Node>::add_mirror_disk(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = AddMirrorDiskSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/ashlar.v1.Node/KeepMirrorDisk" => {
+                    #[allow(non_camel_case_types)]
+                    struct KeepMirrorDiskSvc<T: Node>(pub Arc<T>);
+                    impl<
+                        T: Node,
+                    > tonic::server::UnaryService<super::KeepMirrorDiskRequest>
+                    for KeepMirrorDiskSvc<T> {
+                        type Response = super::Done;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::KeepMirrorDiskRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Node>::keep_mirror_disk(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = KeepMirrorDiskSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/ashlar.v1.Node/ScrubMirror" => {
+                    #[allow(non_camel_case_types)]
+                    struct ScrubMirrorSvc<T: Node>(pub Arc<T>);
+                    impl<T: Node> tonic::server::UnaryService<super::ScrubMirrorRequest>
+                    for ScrubMirrorSvc<T> {
+                        type Response = super::Done;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ScrubMirrorRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Node>::scrub_mirror(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ScrubMirrorSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

@@ -51,7 +51,7 @@ pub async fn find(args: BootArgs) -> Result<(Origin, PathBuf)> {
         let chosen = match &leader {
             Some(name) => {
                 let disk = seen.iter().find(|disk| disk.name == *name && disk.root.is_some());
-                disk.ok_or_else(|| NoRoot::Missing(name.clone()))
+                disk.ok_or_else(|| NoRoot::Behind(name.clone()))
             }
             None => choose(&seen, booted_esp, args.mode),
         };

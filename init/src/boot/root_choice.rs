@@ -28,6 +28,10 @@ pub enum NoRoot {
     NotYetSeen,
     #[error("the disk that was booted, {0}, does not hold this image's root; install the image again")]
     Missing(String),
+    #[error(
+        "{0} is a mirror's half that does not hold this version, and the other cannot be used; put the other back"
+    )]
+    Behind(String),
     #[error("cannot tell which disk was booted: {} are copies of one image, or paths to one disk that has no WWN; disconnect all but one", .0.join(" and "))]
     Twins(Vec<String>),
 }

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! Left of the extension only init's own parsers see the disk. So whatever a substituted volume does to
-//! cryptsetup, e2fsck, the kernel or a service, the real volume's key is already out of reach.
+//! cryptsetup, e2fsck, the kernel or a service, the real volume's key is already out of reach. A mirror is the one
+//! exception: the kernel reads its bitmap, and a superblock that init has checked, before that.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -394,6 +395,10 @@ impl State {
             (
                 seals.iter().any(|seal| seal.expires.is_some()),
                 "a weaker key slot, which ignores Secure Boot, is in place until the next boot or its expiry",
+            ),
+            (
+                self.node.config.borrow().install.mirror && volume.mirror.is_none() && !volume.becomes_mirror,
+                "install.mirror is set, but this node was put on one disk; `ashlar node mirror add DISK` mirrors it",
             ),
             (policy_keys > 1, "more than one policy key opens state, until `ashlar node reseal --finish`"),
             (

@@ -7,9 +7,9 @@ use std::os::unix::fs::FileExt;
 
 use ashlar_disk::{SLOT_A_START, Table};
 use ashlar_formats::storage::MirrorState::{Degraded, Synced, Syncing};
-use ashlar_formats::storage::VolumeState;
+use ashlar_formats::storage::{HalfState, VolumeState};
 use ashlar_formats::units::{GIB, MIB};
-use ashlar_qemu_tests::{Bus, Guest, Vm, eventually, succeed};
+use ashlar_qemu_tests::{Bus, Guest, Image, Vm, eventually, succeed};
 use tools::*;
 
 /// Syncs each line, and only then counts it in memory.
@@ -249,4 +249,85 @@ fn long_plain_volumes_and_data_disks_are_mirrored_scrubbed_and_reset() {
     assert_eq!(guest.status().storage.disks["db"].state, VolumeState::Mounted);
     assert_eq!(guest.sh("test ! -e /var/words && echo $(cat /var/mnt/db/words)"), "rows more");
     until_state(&guest, Degraded);
+}
+
+/// Here a disk stays in the machine and fails every request. Sectors have 4096 bytes.
+#[test]
+fn long_a_failing_disk_is_expelled_and_tries_are_counted_on_both() {
+    let image = Image::with("mirror-4096", "disk = { slot_size = '96MiB', sector_size = 4096 }");
+    let (mut vm, update) = (Vm::diskless(&image), second());
+    vm.add_copy("a", &image.out("test.raw"), DISK_SIZE, Bus::Scsi).boot_order = Some(1);
+    let b = vm.add_blank("b", DISK_SIZE, Bus::Scsi);
+    (b.sector_size, b.boot_order) = (4096, Some(2));
+    ["d1", "d2"].into_iter().for_each(|serial| _ = vm.add_blank(serial, 100 * MIB, Bus::Scsi));
+    vm.give_config("roles = ['probe']\ninstall.mirror = true\n[[disks]]\nname = 'db'\nmatch.serial = 'd1'");
+    let set_state = |guest: &mut Guest, serial: &str, state: &str| {
+        let disks = guest.status().storage.mirror.unwrap().disks;
+        let disk = disks.iter().find(|disk| disk.label() == serial).unwrap();
+        guest.sh(&format!("echo {state} >/sys/block/{}/device/state", disk.name));
+    };
+    let ukis =
+        |vm: &Vm| ["a", "b"].map(|it| host(vm, &format!("mdir -b -i {it}.raw@@1M ::/EFI/Linux | sort")));
+
+    let mut guest = vm.boot_ready();
+    assert_has(&guest.status().storage.warnings.concat(), "install.mirror is set");
+    guest.sh("echo rows >/var/mnt/db/words");
+    assert_refused(&guest, "mirror add d1 --disk db --wipe", "it is in use");
+    node(&guest, "mirror add d2 --disk db");
+    node(&guest, "mirror add b");
+    let root = guest.sh(READ_ROOT);
+    set_state(&mut guest, "a", "offline");
+    write(&mut guest, "without-a");
+    assert_has(&until_state(&guest, Degraded).cause.unwrap(), "serial a has failed");
+    assert_eq!(guest.sh(READ_ROOT), root);
+    node(&guest, &format!("update {} --stage", update.display()));
+    set_state(&mut guest, "a", "running");
+    assert_has(&node(&guest, "mirror add a"), "synced: serial b in sync, serial a in sync");
+    set_state(&mut guest, "b", "offline");
+    assert_eq!(guest.sh(READ_ROOT), root);
+    write(&mut guest, "without-b");
+    assert_has(&until_state(&guest, Degraded).cause.unwrap(), "serial b has failed");
+    set_state(&mut guest, "b", "running");
+    node(&guest, "mirror add b");
+    guest.power_off();
+
+    // The first try is from one disk, and is cut off. The second is from the other.
+    let mut guest = vm.boot();
+    guest.expect("version 2 is on trial");
+    drop(guest);
+    assert_eq!(ukis(&vm), ["::/EFI/Linux/ashlar-1.efi\n::/EFI/Linux/ashlar-2+1-1.efi\n"; 2]);
+    (vm.drives[0].boot_order, vm.drives[1].boot_order) = (Some(2), Some(1));
+    let mut guest = vm.boot();
+    guest.expect("version 2 is kept");
+    assert_runs(&mut guest, "2", "without-a without-b");
+    until_state(&guest, Synced);
+    assert_eq!(ukis(&vm), ["::/EFI/Linux/ashlar-1.efi\n::/EFI/Linux/ashlar-2.efi\n"; 2]);
+
+    // Each half of the data disk runs alone, and the owner chooses while one of them is in use.
+    let plug_in = |guest: &Guest, id: &str, bus: u32, serial: &str| {
+        monitor(guest, &format!("drive_add 0 if=none,id=drive-{id},format=raw,file={serial}.raw"));
+        monitor(
+            guest,
+            &format!("device_add scsi-hd,id={id},bus=bus{bus}.0,drive=drive-{id},serial={serial}"),
+        );
+    };
+    until(&guest, Some("db"), |mirror| mirror.state == Synced);
+    monitor(&guest, "device_del disk3");
+    until(&guest, Some("db"), |mirror| mirror.state == Degraded);
+    guest.sh("echo on-d1 >>/var/mnt/db/words; sync");
+    monitor(&guest, "device_del disk2");
+    until(&guest, Some("db"), |mirror| mirror.disks.is_empty());
+    plug_in(&guest, "second", 3, "d2");
+    until(&guest, Some("db"), |mirror| mirror.cause.as_ref().is_some_and(|it| it.contains("has older data")));
+    node(&guest, "mirror keep d2 --yes");
+    eventually("the services to be back", || guest.status().ready.then_some(()));
+    plug_in(&guest, "first", 2, "d1");
+    until(&guest, Some("db"), |mirror| mirror.disks.iter().any(|disk| disk.state == HalfState::Diverged));
+    assert_refused(&guest, "mirror add d1 --disk db", "has run without the other disk");
+    assert_refused(&guest, "mirror keep d1 --yes", "the node runs from");
+    node(&guest, "mirror keep d2 --yes");
+    until(&guest, Some("db"), |mirror| mirror.state == Synced);
+    monitor(&guest, "device_del second");
+    assert_eq!(guest.sh("echo 3 >/proc/sys/vm/drop_caches; cat /var/mnt/db/words"), "rows");
+    assert!(guest.status().storage.disks["db"].encrypted);
 }

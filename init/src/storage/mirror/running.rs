@@ -59,8 +59,8 @@ pub struct Mirror {
     outsiders: Mutex<Vec<Outsider>>,
     /// Held while a half joins, and while tables, ESPs or slots are written.
     writing: Mutex<()>,
-    /// Held while the firmware's note is brought in line with the members.
-    noting: Mutex<()>,
+    /// Held while a member is failed, so that two threads cannot fail one each, and while the firmware is told.
+    changing: Mutex<()>,
     is_initialising: AtomicBool,
     is_closed: AtomicBool,
     pub(super) is_scrub_wanted: AtomicBool,
@@ -161,7 +161,7 @@ impl Mirror {
             members: members.into(),
             outsiders: outsiders.into(),
             writing: Mutex::default(),
-            noting: Mutex::default(),
+            changing: Mutex::default(),
             is_initialising: is_initialising.into(),
             is_closed: false.into(),
             is_scrub_wanted: false.into(),
@@ -193,35 +193,31 @@ impl Mirror {
 
     /// Tells the firmware whether the leader is the only half with every write.
     pub(super) fn note(&self) {
-        let (_noting, members) = (lock(&self.noting), lock(&self.members).clone());
+        let (_changing, members) = (lock(&self.changing), lock(&self.members).clone());
         let sound: Vec<_> = members.iter().filter(|member| self.is_sound(member)).collect();
-        if let Some(Err(error)) = sound.first().map(|first| last_run::set(&first.half, sound.len() < 2)) {
-            self.node
-                .warn("mirror's note", Some(format!("an outdated half would not be noticed: {error:#}")));
-        }
+        let fault = sound.first().and_then(|first| last_run::set(&first.half, sound.len() < 2).err());
+        let warning = fault.map(|error| format!("an outdated half would not be noticed: {error:#}"));
+        self.node.warn(&format!("mirror {}", self.id), warning);
     }
 
     /// Takes `half` out of the array, and returns once the other's superblock says so. The last whole one stays.
     fn expel(&self, half: &Half, why: String) -> Result<()> {
-        let members = lock(&self.members).clone();
+        let (changing, members) = (lock(&self.changing), lock(&self.members).clone());
         let Some(gone) = members.iter().find(|member| member.half.is(half)) else { return Ok(()) };
         let left = members.iter().find(|member| !member.half.is(half) && self.is_sound(member));
         let left = left.with_context(|| format!("{}: {why}, and no other disk is whole", half.disk))?;
         if self.array.has(&gone.device) {
             self.array.fail(&gone.device)?;
         }
-        {
-            let mut members = lock(&self.members);
-            // Both may be found wanting at once, by two threads.
-            ensure!(members.iter().any(|member| !member.half.is(half)), "{}: {why}", half.disk);
-            members.retain(|member| !member.half.is(half));
-        }
+        lock(&self.members).retain(|member| !member.half.is(half));
+        drop(changing);
         log::warn!("{} has left the mirror: {why}", half.disk);
         self.shut_out(half, HalfState::Failed, why);
         self.changed.notify_one();
         self.note();
+        let struck = gone.half.sound_superblock()?;
         until("recording a disk's failure", || {
-            left.half.again().is_ok_and(|now| now.superblock.is_some_and(|it| !it.has_partner()))
+            left.half.again().is_ok_and(|now| now.superblock.is_some_and(|it| !it.counts(struck)))
         })
     }
 
@@ -343,6 +339,8 @@ impl Mirror {
             let warning = entered.err().map(|error| format!("{} has no boot entry: {error:#}", half.disk));
             self.node.warn("mirror's boot entry", warning);
         }
+        // With its new number, if it has one.
+        let half = half.again()?;
         self.array.add(&half.device())?;
         log::info!("{} has joined the mirror", half.disk);
         lock(&self.members).push(Member { device: half.device(), half });

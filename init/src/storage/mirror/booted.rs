@@ -14,6 +14,8 @@ use super::half::{self, Half};
 use crate::{console, install, task, update};
 
 const COPY_LIMIT: Duration = Duration::from_secs(600);
+/// How long a disk that cannot run alone waits for the other. As long as for any root.
+const LEADER_TIME: Duration = Duration::from_secs(180);
 
 /// Not a fault: the next boot will be the right one.
 #[derive(Debug, thiserror::Error)]
@@ -23,7 +25,7 @@ pub struct Restart;
 /// `booted` is the disk that firmware started, a half of the mirror `id`. Gives the disk to run from.
 pub async fn choose_disk(id: Uuid, booted: &str, has_root: bool) -> Result<String> {
     let _ = super::SYSTEM_ID.set(id);
-    let halves = half::gather(id).await;
+    let halves = half::gather(id, LEADER_TIME).await;
     // If the mirror cannot run, the node starts without it and says why.
     let current = half::current(&halves).await.unwrap_or_default();
     let (own, others): (Vec<_>, Vec<_>) =

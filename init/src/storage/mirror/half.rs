@@ -22,8 +22,6 @@ use crate::{devices, task};
 const READ_LIMIT: Duration = Duration::from_secs(15);
 /// How long a half waits for the other before it runs alone.
 const PARTNER_TIME: Duration = Duration::from_secs(30);
-/// The same, for a half that cannot run alone.
-const LEADER_TIME: Duration = Duration::from_secs(180);
 
 #[derive(Clone)]
 pub struct Half {
@@ -217,8 +215,8 @@ pub async fn current(halves: &[Half]) -> Result<Vec<Half>, Obstacle> {
     Ok(current)
 }
 
-/// The halves of a mirror, once a slow disk has had its time.
-pub async fn gather(id: Uuid) -> Vec<Half> {
+/// The halves of a mirror, once a slow disk has had its time. A half that cannot run alone waits for `leader_time`.
+pub async fn gather(id: Uuid, leader_time: Duration) -> Vec<Half> {
     let (started, mut changes, mut is_first) = (Instant::now(), devices::changes(), true);
     loop {
         changes.mark_unchanged();
@@ -226,7 +224,8 @@ pub async fn gather(id: Uuid) -> Vec<Half> {
         let patience = match current(&halves).await.as_deref() {
             Ok([only]) if only.superblock.as_ref().is_some_and(Superblock::has_partner) => PARTNER_TIME,
             Ok(_) | Err(Obstacle::Diverged(_)) => return halves,
-            Err(_) => LEADER_TIME,
+            Err(_) if leader_time.is_zero() => return halves,
+            Err(_) => leader_time,
         };
         if std::mem::take(&mut is_first) {
             devices::settled(Duration::ZERO, patience).await;

@@ -135,9 +135,6 @@ async fn watch(mirror: &Arc<Mirror>) -> Result<()> {
     let (mut findings, mut whole_halves) = (None, None);
     loop {
         let look = blocking("looking at a mirror", mirror, |mirror| Ok(mirror.look())).await?;
-        if mirror.is_closed() {
-            return Ok(());
-        }
         let count = look.members.iter().filter(|(_, is_in_sync)| *is_in_sync).count();
         if whole_halves.replace(count) != Some(count) {
             let note = |mirror: &Mirror| {
@@ -153,6 +150,9 @@ async fn watch(mirror: &Arc<Mirror>) -> Result<()> {
             saved = Some(loaded);
         }
 
+        if mirror.is_closed() {
+            return Ok(());
+        }
         let mut status = report::of_running(volume, &look, &record.disks);
         if status.state != MirrorState::Synced {
             findings = None;

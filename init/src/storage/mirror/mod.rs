@@ -125,7 +125,8 @@ pub(super) async fn open_data(
     if used.is_none() && matching.iter().any(|half| half.id() != id) {
         return Err(Stopped("two mirrors have this name; match one disk by its serial or wwn".into()).into());
     }
-    let halves = current(node, Some(&wanted.name), &half::gather(id).await).await?;
+    // One that cannot run is tried again when a disk appears, and must not hold the other data disks up.
+    let halves = current(node, Some(&wanted.name), &half::gather(id, Duration::ZERO).await).await?;
     assemble(node, halves, false).await.map(keep).map(Some)
 }
 

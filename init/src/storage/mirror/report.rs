@@ -16,6 +16,7 @@ fn option(volume: Option<&str>) -> String {
 pub fn of_running(volume: Option<&str>, look: &Look, known: &[MirrorDisk]) -> MirrorStatus {
     let member = |(half, is_in_sync): &(Half, bool)| match is_in_sync {
         true => MirrorDisk::new(&half.disk, HalfState::InSync),
+        false if look.members.len() < 2 => MirrorDisk::new(&half.disk, HalfState::Failed),
         false => MirrorDisk::new(&half.disk, HalfState::Syncing),
     };
     let members = look.members.iter().map(member).collect();

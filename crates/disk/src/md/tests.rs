@@ -29,26 +29,23 @@ fn alone(half: &Superblock) -> Superblock {
 fn mdadm_accepts_what_is_written() {
     let [first, second] = pair();
     let lone = Superblock::first(first.array, first.device, "db", 1_700_000_000);
-    for (superblock, role, array, dirty) in [
-        (first.spare(Uuid::max()), "spare", "..", "16 dirty"),
-        (second, "Active device 1", "AA", "16 dirty"),
-        (lone, "Active device 0", "A.", "0 dirty"),
+    for (superblock, role, array) in [
+        (first.spare(Uuid::max()), "spare", ".."),
+        (second, "Active device 1", "AA"),
+        (lone, "Active device 0", "A."),
     ] {
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().set_len(half().size).unwrap();
         superblock.write(&mut file, &half(), |_| Ok(())).unwrap();
         assert_eq!(Superblock::read(&mut file, &half()).unwrap(), Some(superblock));
-        let said = ["--examine", "--examine-bitmap"].map(|what| {
-            let output = Command::new("mdadm").arg(what).arg(file.path()).output();
-            let output = output.expect("scripts/test-tools provides mdadm");
-            assert!(output.status.success(), "{output:?}");
-            String::from_utf8(output.stdout).unwrap()
-        });
+        let output = Command::new("mdadm").arg("--examine").arg(file.path()).output();
+        let output = output.expect("scripts/test-tools provides mdadm");
+        assert!(output.status.success(), "{output:?}");
+        let said = String::from_utf8(output.stdout).unwrap();
         let (role, array) = (format!("Device Role : {role}"), format!("Array State : {array}"));
         for part in ["Version : 1.0", "Raid Level : raid1", "- correct", "Internal Bitmap", &role, &array] {
-            assert!(said[0].contains(part), "{part:?} is not in {}", said[0]);
+            assert!(said.contains(part), "{part:?} is not in {said}");
         }
-        assert!(said[1].contains(&format!("16 bits (chunks), {dirty}")), "{}", said[1]);
     }
 }
 

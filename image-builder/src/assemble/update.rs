@@ -39,6 +39,7 @@ pub fn write(file: &File, info: &ImageInfo, boot: &BootFiles, keys: &Keys, syste
                 .collect(),
             layers: info.layers.iter().cloned().collect(),
             mirrors: true,
+            etcd: info.etcd.clone(),
         }),
     };
     let index = header.index_place();

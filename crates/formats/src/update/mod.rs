@@ -18,7 +18,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub use self::version::compare_versions;
+pub use self::version::{compare_versions, version_numbers};
 use crate::channel::ChannelStatus;
 use crate::release::Blob;
 use crate::signed::{self, Document, Envelope, PublicKey};
@@ -61,6 +61,9 @@ pub struct Offers {
     pub layers: BTreeSet<String>,
     /// It can run from mirrored disks.
     pub mirrors: bool,
+    /// The version of etcd, if there is one and it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub etcd: Option<String>,
 }
 
 /// What a version on trial must show to be kept.

@@ -59,6 +59,8 @@ pub struct Offers {
     /// Each with the names of its services.
     pub roles: BTreeMap<String, BTreeSet<String>>,
     pub layers: BTreeSet<String>,
+    /// It can run from mirrored disks.
+    pub mirrors: bool,
     /// The version of etcd, if there is one and it is known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub etcd: Option<String>,

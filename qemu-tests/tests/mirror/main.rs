@@ -331,3 +331,30 @@ fn long_a_failing_disk_is_expelled_and_tries_are_counted_on_both() {
     assert_eq!(guest.sh("echo 3 >/proc/sys/vm/drop_caches; cat /var/mnt/db/words"), "rows");
     assert!(guest.status().storage.disks["db"].encrypted);
 }
+
+#[test]
+fn long_the_screen_names_the_lost_disk_and_another_machine_opens_the_other() {
+    let mut vm = one_of_two(Bus::Scsi);
+    vm.add(&["-device", "VGA"]);
+    let mut guest = vm.boot_ready();
+    write(&mut guest, "kept");
+    node(&guest, "mirror add b");
+    monitor(&guest, "device_del disk0");
+    eventually("the screen to say so", || {
+        let screen = guest.sh("tr -cd ' -~' </dev/vcs");
+        (screen.contains("degraded") && screen.contains("serial a")).then_some(())
+    });
+    guest.power_off();
+
+    let key = succeed(vm.ashlar().args(["node", "recovery-key", "--from"]).arg(vm.path("b.raw")));
+    let mut other =
+        Vm::new(&Image::foreign("mdadm", "packages = [{ deb = 'mdadm', take = ['/usr/sbin/mdadm'] }]"));
+    other.add_copy("half", &vm.path("b.raw"), DISK_SIZE, Bus::Scsi);
+    let read = format!(
+        "/sbin/modprobe -q -- raid1; mdadm --assemble --run --readonly /dev/md/state /dev/sda4 2>/dev/null
+         printf %s {} | cryptsetup open --readonly --key-file - /dev/md/state half
+         mkdir /run/half; mount -t ext4 -o ro,noload /dev/mapper/half /run/half; cat /run/half/words",
+        key.trim()
+    );
+    assert_eq!(other.boot_ready().sh(&read), "kept");
+}

@@ -18,8 +18,11 @@ from_debian postgres '{ deb = "postgresql", whole = true, without = ["libllvm19"
 from_debian app '{ deb = "python3", whole = true }, { deb = "python3-psycopg2", whole = true }'
 unshare --map-root-user --root=app/root /usr/bin/python3 -c 'import http.server, pathlib, psycopg2, encodings.idna'
 sed 's/host="127.0.0.1"/host="db"/; s/"127.0.0.1", 8000/"", 8000/' "$EXAMPLE/app/shop.py" >app/root/shop.py
-mkdir -p traefik/root
+mkdir -p traefik/root/lib
+ln -s lib traefik/root/lib64
+cp app/root/usr/lib/x86_64-linux-gnu/{ld-linux-x86-64.so.2,lib{c.so.6,dl.so.2,pthread.so.0,resolv.so.2}} traefik/root/lib
 strip -o traefik/root/traefik "$TOOLS/bin/traefik"
+unshare --map-root-user --root=traefik/root /traefik version
 
 printf 'version: 0.1\nstorage: {filesystem: {rootdirectory: images}}\nhttp: {addr: "127.0.0.1:%s"}\n' "$PORT" >registry.yaml
 docker-registry serve registry.yaml 2>/dev/null >&2 &

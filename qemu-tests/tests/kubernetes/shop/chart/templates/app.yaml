@@ -11,7 +11,7 @@ spec:
       containers:
         - name: app
           image: {{ .Values.registry }}/app:1
-          command: [sh, -c, "until busybox timeout 10 busybox nc db 5432 </dev/null; do busybox sleep 5; done; exec python3 /shop.py"]
+          command: [busybox, sh, -c, "until busybox timeout 10 busybox nc db 5432 </dev/null; do busybox sleep 5; done; exec python3 /shop.py"]
           env: [{name: CREDENTIALS_DIRECTORY, value: /secret}]
           readinessProbe: {tcpSocket: {port: 8000}, timeoutSeconds: 20}
           volumeMounts: [{name: secret, mountPath: /secret}]

@@ -159,8 +159,13 @@ fn a_mirrored_node_takes_no_version_that_knows_no_mirrors() {
     let mut status = Status::default();
     let takes = |status: &Status, mirrors: Option<bool>| {
         let offers = mirrors.map(|mirrors| Offers { mirrors, ..Offers::default() });
-        let update =
-            Update { status, owners: &[], offers: offers.as_ref(), accept_unhealthy: &BTreeSet::new() };
+        let update = Update {
+            etcd: Etcd::Unasked,
+            status,
+            owners: &[],
+            offers: offers.as_ref(),
+            accept_unhealthy: &BTreeSet::new(),
+        };
         assess(&Change::Update(update)).check().is_ok()
     };
     assert!(takes(&status, None));

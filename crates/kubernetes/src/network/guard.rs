@@ -30,6 +30,7 @@ struct Mirrors {
 }
 
 type Seen<T> = watch::Receiver<Option<Listed<T>>>;
+type AllSeen = (Seen<Pod>, Seen<Labels>, Seen<Policy>);
 
 async fn follow_api(mirrors: Mirrors) -> Result<()> {
     let client = Client::local(balancer::PORT).await?;
@@ -65,7 +66,7 @@ pub fn table(plan: &Plan, rules: &Rules, ports: &[Mapping]) -> String {
 
 #[derive(Default)]
 pub struct Guard {
-    seen: Option<(Mirrors, Seen<Pod>, Seen<Labels>, Seen<Policy>)>,
+    seen: Option<AllSeen>,
     leases: Leases,
     /// None until it has loaded any.
     loaded: Option<String>,
@@ -75,7 +76,7 @@ pub struct Guard {
 impl Guard {
     /// None until the API has been heard.
     fn wanted(&mut self, plan: &Plan) -> Option<(Rules, Vec<Mapping>)> {
-        let (_, pods, namespaces, policies) = self.seen.as_mut()?;
+        let (pods, namespaces, policies) = self.seen.as_mut()?;
         let (pods, namespaces, policies) =
             (pods.borrow_and_update(), namespaces.borrow_and_update(), policies.borrow_and_update());
         let local = self.leases.iter().map(|(address, (_, uid))| (*address, uid.as_str()));
@@ -96,7 +97,7 @@ impl Guard {
 
     /// Loads the rules if they have changed.
     pub async fn follow(&mut self, plan: &Plan) -> Result<()> {
-        let Some((_, pods, namespaces, policies)) = self.seen.as_ref().filter(|_| plan.guards_pods) else {
+        let Some((pods, namespaces, policies)) = self.seen.as_ref().filter(|_| plan.guards_pods) else {
             return Ok(());
         };
         let has_news = pods.has_changed()? || namespaces.has_changed()? || policies.has_changed()?;
@@ -119,12 +120,7 @@ impl Guard {
         self.seen.get_or_insert_with(|| {
             let mirrors = Mirrors::default();
             task::supervise("policies", mirrors.clone(), follow_api);
-            (
-                mirrors.clone(),
-                mirrors.pods.subscribe(),
-                mirrors.namespaces.subscribe(),
-                mirrors.policies.subscribe(),
-            )
+            (mirrors.pods.subscribe(), mirrors.namespaces.subscribe(), mirrors.policies.subscribe())
         });
         // Those of an earlier run of this service are better than none.
         if self.loaded.as_ref().is_none_or(String::is_empty)

@@ -6,10 +6,11 @@ use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use ashlar_disk::SLOT_A_START;
 use ashlar_qemu_tests::{Image, shell, succeed, within};
-use ashlar_vm::console;
+use ashlar_vm::{Instance, console};
 use serde_json::{Value, json};
 
 use crate::site::{self, Site, is_ready, list, tools};
@@ -82,18 +83,29 @@ fn give(site: &Site, line: &str, input: &Path) {
     succeed(site.desk.command(line).stdin(File::open(input).unwrap()));
 }
 
-/// Asks from the controller, which is another machine of the local network.
-fn orders(site: &Site) -> String {
-    within(site.patience, "the shop to answer", || {
-        let mut ask = site
-            .desk
-            .command(&format!("node exec --node test-1 -- /usr/bin/curl -fs --max-time 60 {ADDRESS}"));
-        let answer = ask.output().unwrap();
-        if !answer.status.success() {
-            std::thread::sleep(std::time::Duration::from_secs(10));
-        }
-        answer.status.success().then(|| String::from_utf8(answer.stdout).unwrap())
+/// Calls `place` through the switch's router, which finds the address by ARP as any neighbour would.
+fn curl(site: &Site, scheme: &str, place: &str, path: &str) -> Command {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let router = Instance::at(&site.desk.home.path().join("state/ashlar/switches/test"));
+    router.monitor_line(&format!("hostfwd_add net tcp:127.0.0.1:{port}-{place}")).unwrap();
+    let mut curl = Command::new("curl");
+    curl.args(["-fsk", "--noproxy", "*", "--max-time", "40", &format!("{scheme}://127.0.0.1:{port}{path}")]);
+    curl
+}
+
+fn until_answered(site: &Site, mut curl: Command) -> String {
+    within(site.patience, "an answer", || {
+        std::thread::sleep(Duration::from_secs(5));
+        curl.output().ok().filter(|it| it.status.success()).map(|it| String::from_utf8(it.stdout).unwrap())
     })
+}
+
+fn shop(site: &Site) -> Command {
+    curl(site, "http", &format!("{ADDRESS}:80"), "/")
+}
+
+fn orders(site: &Site) -> String {
+    until_answered(site, shop(site))
 }
 
 fn only_the_app_reaches_the_database(site: &Site) {
@@ -102,20 +114,20 @@ fn only_the_app_reaches_the_database(site: &Site) {
     assert!(site.sh("stranger-0", call).ends_with("tea\ndropped"));
 }
 
-fn addresses_are_held_on_the_network(site: &Site) {
-    assert!(site.on_node("test-1", "/usr/bin/ip neighbour").contains(&format!("{ADDRESS} dev eth0 lladdr")));
-    // A Service's leads to no port of its node's.
+fn addresses_lead_only_where_they_should(site: &Site) {
+    const TIMED_OUT: i32 = 28;
     assert_eq!(
-        site.on_node("test-1", &format!("/usr/bin/curl -skm 10 https://{ADDRESS}:10250 || echo $?")),
-        "28"
+        curl(site, "https", &format!("{ADDRESS}:10250"), "/").status().unwrap().code(),
+        Some(TIMED_OUT)
     );
-    let api = "/usr/bin/curl -sk --retry 20 --retry-all-errors --retry-delay 5 --max-time 30 https://10.0.2.100:6443/livez/ping";
-    assert_eq!(site.on_node(FRONT, api), "ok");
+    assert_eq!(until_answered(site, curl(site, "https", "10.0.2.100:6443", "/livez")), "ok");
 }
 
 fn the_databases_node_stays_and_reboots(site: &Site) {
     site.desk.fails(&format!("cluster role remove {BACK} kubernetes-worker"), "shop/data-db-0");
     site.desk.ok(&format!("node reboot --node {BACK}"));
+    let boots = || console::whole(&site.desk.folder(BACK)).matches("Secure Boot on").count();
+    within(site.patience, "a second boot", || (boots() == 2).then_some(()));
     assert_eq!(orders(site), "Orders\ntea\n");
 }
 
@@ -164,10 +176,10 @@ fn long_postgresql_behind_an_app_behind_traefik_survives_a_reboot_and_a_rolling_
     );
     assert!(console::whole(&site.desk.folder("test-1")).contains(&format!("CONNECT {REGISTRY}")));
     assert_eq!(orders(&site), "Orders\n");
-    site.on_node("test-1", &format!("/usr/bin/curl -fsS --data tea {ADDRESS}"));
+    succeed(shop(&site).args(["--data", "tea"]));
     site.check_each(&[
         ("the policy", only_the_app_reaches_the_database),
-        ("the addresses", addresses_are_held_on_the_network),
+        ("the addresses", addresses_lead_only_where_they_should),
         ("a reboot", the_databases_node_stays_and_reboots),
         ("a rolling update", update),
         ("the policy afterwards", only_the_app_reaches_the_database),

@@ -4,7 +4,7 @@ unshare --net sleep 900 &
 second=$!
 has_left() { [ "$(readlink /proc/self/ns/net)" != "$(readlink /proc/$second/ns/net)" ]; }
 soon has_left
-there=(nsenter --net=/proc/$second/ns/net)
+there=(nsenter "--net=/proc/$second/ns/net")
 ip link add eth0 type veth peer name eth0 netns $second
 printf 'address add 192.0.2.1/24 dev eth0\nlink set eth0 up\n' | ip -batch -
 printf 'address add 192.0.2.2/24 dev eth0\nlink set eth0 up\nlink set lo up\n' | "${there[@]}" ip -batch -

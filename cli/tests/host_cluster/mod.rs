@@ -168,7 +168,10 @@ impl Node {
     }
 
     pub fn has_etcd_data(&self) -> bool {
-        fs::read_dir(self.host.path("/var/lib/services/etcd")).into_iter().flatten().next().is_some()
+        let mut entries =
+            fs::read_dir(self.host.path("/var/lib/services/etcd")).into_iter().flatten().flatten();
+        // The socket of etcd's HTTP listener holds nothing.
+        entries.any(|entry| entry.file_name() != "http:0")
     }
 
     /// Every process is killed at once.

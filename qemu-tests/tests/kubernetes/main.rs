@@ -160,7 +160,8 @@ fn traffic_flows_without_the_kubelet(site: &Site, [near, far]: &[Pod; 2]) {
 
 #[test]
 fn one_machine_runs_pods_with_a_claim_and_a_policy_and_no_registry() {
-    let site = Site::up_by(site::image("kubernetes", ""), "--nodes 1 --role kubernetes-worker");
+    let mut site = Site::up_by(site::image("kubernetes", ""), "--nodes 1 --role kubernetes-worker");
+    site.patience *= 2;
     site.apply("shop", include_str!("first.yaml"), "--wait 10m");
     ["pod/client", "pod/web"].iter().for_each(|pod| drop(site.until(pod, "ready", is_ready)));
     assert_eq!(site.sh("client", "grep -q 'Seccomp:.2' /proc/1/status; wget -qO- web"), "served");

@@ -351,7 +351,7 @@ fn long_the_screen_names_the_lost_disk_and_another_machine_opens_the_other() {
         Vm::new(&Image::foreign("mdadm", "packages = [{ deb = 'mdadm', take = ['/usr/sbin/mdadm'] }]"));
     other.add_copy("half", &vm.path("b.raw"), DISK_SIZE, Bus::Scsi);
     let read = format!(
-        "/sbin/modprobe -q -- raid1; mdadm --assemble --run --readonly /dev/md/state /dev/sda4 2>/dev/null
+        "/sbin/modprobe -q -- raid1; mdadm --assemble --run --readonly /dev/md/state /dev/sda4 >/dev/null
          printf %s {} | cryptsetup open --readonly --key-file - /dev/md/state half
          mkdir /run/half; mount -t ext4 -o ro,noload /dev/mapper/half /run/half; cat /run/half/words",
         key.trim()

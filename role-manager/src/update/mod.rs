@@ -155,7 +155,7 @@ fn update(node: &Node, order: &UpdateOrder, terms: Terms, feed: &mut Feed) -> Re
     let writing = format!("version {} is being written to the inactive slot", printable(&header.version));
     Handle::current().block_on(show_in_status(node, Some(writing)));
     ask::<()>(node, UpdateRequest::Clear)?;
-    let running = (&File::open(&places.running_slot)?, places.running_root);
+    let running = (&File::options().read(true).write(true).open(&places.running_slot)?, places.running_root);
     let mut transfer = Transfer { header: &header, source: feed, base, idle: &idle, running, fetched: 0 };
     result.fetched_for_root = base + transfer.run((&uki, uki.size), &loader)?;
     result.fetched = base + transfer.fetched;

@@ -49,6 +49,14 @@ fn leaves(root: &Root, blocks: Range<u64>) -> Range<u64> {
     start + 32 * blocks.start..start + 32 * blocks.end
 }
 
+fn erase_top_block(slot: &File, root: &Root) -> io::Result<()> {
+    let place = root.top_block_offset();
+    if read_range(slot, place..place + BLOCK_SIZE).is_ok_and(|block| root.has_top_block(&block)) {
+        slot.write_all_at(&[0; BLOCK], place)?;
+    }
+    slot.sync_data()
+}
+
 impl<S: Source> Transfer<'_, S> {
     /// Writes what it fetched only if `is_right`.
     fn fetch(&mut self, range: Range<u64>, is_right: impl FnOnce(&[u8]) -> bool) -> Result<()> {
@@ -147,14 +155,14 @@ impl<S: Source> Transfer<'_, S> {
 
     /// A root is found by its top block. So the inactive slot has that of no root that boots, until it is whole.
     fn disown(&self) -> io::Result<()> {
-        for root in [self.running.1, self.header.root] {
-            let place = root.top_block_offset();
-            if read_range(self.idle, place..place + BLOCK_SIZE).is_ok_and(|block| root.has_top_block(&block))
-            {
-                self.idle.write_all_at(&[0; BLOCK], place)?;
-            }
+        let (new, (running_slot, running)) = (self.header.root, self.running);
+        erase_top_block(self.idle, &running)?;
+        erase_top_block(self.idle, &new)?;
+        // The new root may once have been in the running slot, and have been larger than what replaced it.
+        if new.top_block_offset() >= running.size() {
+            erase_top_block(running_slot, &new)?;
         }
-        self.idle.sync_data()
+        Ok(())
     }
 
     /// Returns once all of it has been read back from the disk and found right. Gives the bytes that were
@@ -244,6 +252,32 @@ mod tests {
         let running = (&slot(&bytes), running.root);
         let mut transfer = Transfer { header, source: line, base: 0, idle, running, fetched: 0 };
         (transfer.run((&slot(b"old"), 3), b"old"), transfer.fetched)
+    }
+
+    #[test]
+    fn what_is_left_of_a_root_in_the_running_slot_does_not_pass_for_it() {
+        let [(large, old_bytes), (small, running_bytes)] =
+            [300, 131].map(|end| version(&Vec::from_iter(1..end)));
+        let (running, idle) = (slot(&old_bytes), slot(&[]));
+        running.write_all_at(&running_bytes, 0).unwrap();
+        let has_it = |slot| {
+            let place = large.root.top_block_offset();
+            large.root.has_top_block(&read_range(slot, place..place + BLOCK_SIZE).unwrap())
+        };
+        assert_eq!([&running, &idle].map(has_it), [true, false]);
+        let source = &mut Line(old_bytes, u64::MAX);
+        Transfer {
+            header: &large,
+            source,
+            base: 0,
+            idle: &idle,
+            running: (&running, small.root),
+            fetched: 0,
+        }
+        .run((&slot(b"old"), 3), b"old")
+        .unwrap();
+        assert_eq!([&running, &idle].map(has_it), [false, true]);
+        check_root(&running, 0, &small.root, &mut |_| {}).unwrap();
     }
 
     proptest! {

@@ -89,6 +89,9 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
             changed = memberships.changed() => changed?,
             _ = checks.tick() => {
                 let status = node.init.status().await?;
+                if status.shutting_down {
+                    return std::future::pending().await;
+                }
                 if planned.as_ref().is_some_and(|(_, (roles, services))| has_drifted(&status, roles, services)) {
                     log::warn!("init does not run what the roles ask for; declaring them again");
                     continue;

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use ashlar_formats::image::ROLE_MANAGER_PATH;
 use ashlar_formats::service::{Health, http_target};
 use ashlar_formats::status::ServiceState;
 use ashlar_formats::units::Span;
@@ -71,6 +72,11 @@ pub async fn probe(health: Option<&Health>, sandbox: &Sandbox) -> Result<()> {
             (_, Some(url), _) => get(url).await,
             (.., Some(command)) => {
                 let (exit, said) = sandbox.run(command).await?;
+                // Our own checks say all that there is to know.
+                if let Some(cause) = said.strip_prefix("Error: ").filter(|_| command[0] == ROLE_MANAGER_PATH)
+                {
+                    ensure!(exit.is_success(), "{cause}");
+                }
                 let colon = if said.is_empty() { "" } else { ": " };
                 ensure!(exit.is_success(), "{} {exit}{colon}{said}", command[0]);
                 Ok(())

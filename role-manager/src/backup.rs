@@ -108,7 +108,7 @@ pub async fn back_up(
         drop(hold);
         if let Err(error) = packed {
             log::warn!("the backup of {service} has failed: {error:#}");
-            let _ = sender.blocking_send(Err(refused(error)));
+            let _ = Handle::current().block_on(sender.send_timeout(Err(refused(error)), PIECE_TIME));
         }
     });
     Ok(chunks.boxed())

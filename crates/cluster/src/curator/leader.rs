@@ -15,11 +15,14 @@ use super::etcd_members::{Situation, Step, is_settled, next_step};
 use super::records::{Change, Edit, Records};
 use super::rules::is_voter;
 use super::store::Open;
+use crate::etcd::proto::StatusResponse;
 use crate::etcd::{Etcd, FILE_LIMIT, quota};
 
 const PAUSE: Duration = Duration::from_millis(500);
 /// Between looks at a cluster with nothing to do.
 const REST: Duration = Duration::from_secs(4);
+/// Between looks at members that are as the records want them, while those do not change.
+const SETTLED_REST: Duration = Duration::from_secs(20);
 pub const WHO: &str = "the curator";
 /// A smaller file is not worth the pause that defragmenting it costs.
 const WORTH_DEFRAGMENTING: i64 = 8 << 20;
@@ -52,11 +55,17 @@ impl Curator {
         let Open { etcd, records } = self.store.current().map_err(plain)?;
         Ok((etcd.status().await.map_err(plain)?.db_size_in_use.unsigned_abs(), self.quota(&records)?))
     }
+
+    /// Etcd's status, if this node leads.
+    async fn status_as_leader(&self) -> Option<StatusResponse> {
+        let status = self.store.current().ok()?.etcd.status().await.ok()?;
+        (status.leader == status.header?.member_id).then_some(status)
+    }
+
     /// After a pause: the latest records, if this node leads.
     async fn leading(&self) -> Option<Open> {
         sleep(PAUSE).await;
-        let status = self.store.current().ok()?.etcd.status().await.ok()?;
-        (status.leader == status.header?.member_id).then_some(())?;
+        self.status_as_leader().await?;
         self.store.latest().await.ok()
     }
 
@@ -109,6 +118,7 @@ pub async fn reconcile_members(curator: Arc<Curator>) -> Result<()> {
     loop {
         let Some(open) = curator.leading().await else {
             learner_since = None;
+            sleep(2 * PAUSE).await;
             continue;
         };
         let Open { etcd, records } = &open;
@@ -120,7 +130,7 @@ pub async fn reconcile_members(curator: Arc<Curator>) -> Result<()> {
             let mut opens = curator.store.open.subscribe();
             let changed =
                 opens.wait_for(|now| now.as_ref().is_none_or(|now| now.records.revision != records.revision));
-            let _ = timeout(REST, changed).await;
+            let _ = timeout(SETTLED_REST, changed).await;
             continue;
         }
         let survey = curator.survey(&open).await;
@@ -155,17 +165,20 @@ pub async fn compact_and_defragment(curator: Arc<Curator>) -> Result<()> {
     loop {
         let interval =
             curator.store.current().map_or(REST, |open| open.records.settings.compaction_interval.0);
-        sleep(interval.min(REST)).await;
-        let Some(open) = curator.leading().await else { continue };
+        sleep(PAUSE + interval.min(REST)).await;
+        let (Some(status), Ok(open)) = (curator.status_as_leader().await, curator.store.current()) else {
+            continue;
+        };
         let Open { etcd, records } = &open;
-        if records.holds_keys && etcd.full_members().await.map_err(plain)?.is_empty() {
+        // Asking for the alarms goes through every member's log and disk.
+        let full =
+            if status.errors.is_empty() { Vec::new() } else { etcd.full_members().await.map_err(plain)? };
+        if records.holds_keys && full.is_empty() {
             // A user that etcd confines can still read any key through a nested transaction (CVE-2026-33343).
             let drop_keys = |_: &Records| Ok(Change { edits: vec![Edit::DropKeys], event: None });
             curator.store.change(WHO, drop_keys).await.map_err(plain)?;
         }
-        let status = etcd.status().await.map_err(plain)?;
         let revision = status.header.unwrap_or_default().revision;
-        let full = etcd.full_members().await.map_err(plain)?;
         // What is only history does not count against the quota.
         let is_over_quota = status.db_size_in_use.unsigned_abs() > curator.quota(records)?;
         let (marked, since) = *mark.get_or_insert((revision, Instant::now()));

@@ -21,30 +21,27 @@ mod installed;
 mod network;
 mod pods;
 mod programs;
+mod ready;
 mod volumes;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::net::Ipv4Addr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use ashlar_formats::kubernetes::API_PORT;
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
-use self::client::Client;
 pub use self::installed::Installed;
 pub use self::network::tunnel_key;
 pub use self::pods::gvisor;
 pub use self::pods::shutdown::announce as announce_shutdown;
-use self::programs::AUTHORITY_FILE;
 
 const COMMAND_LIMIT: Duration = Duration::from_secs(60);
 
@@ -60,13 +57,7 @@ pub async fn run(arguments: &[String]) -> Result<()> {
         ["volumes", node] => volumes::run(node).await,
         ["addresses", node] => addresses::for_services(node).await,
         ["api-address", node, address] => addresses::for_api(node, address.parse()?).await,
-        ["ready"] => {
-            let authority = fs::read_to_string(AUTHORITY_FILE)?;
-            let client = Client::connect((Ipv4Addr::LOCALHOST, API_PORT).into(), &authority, None).await?;
-            // Without a quorum there is nothing that this node could mend.
-            let ready = client.get("/readyz?exclude=etcd&exclude=etcd-readiness").await?;
-            ready.map(drop).context("it has no /readyz")
-        }
+        ["ready"] => ready::check().await,
         // The first process of every pod. Where a pod shares its processes, it inherits their orphans.
         ["sandbox"] => {
             let (mut stop, mut ended) = (signal(SignalKind::terminate())?, signal(SignalKind::child())?);

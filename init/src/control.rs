@@ -124,6 +124,10 @@ async fn answer(client: &mut Client, supervisor: Arc<Supervisor>) -> Result<()> 
                 Some(Problem::Failure(cause)) => node.fail(&part, cause),
                 _ => node.recover(&part),
             }
+            node.update(|status| match &problem {
+                Some(Problem::Wait(what)) => drop(status.waits.insert(part.clone(), what.clone())),
+                _ => drop(status.waits.remove(&part)),
+            });
             node.warn(
                 &part,
                 if let Some(Problem::Warning(warning)) = problem { Some(warning) } else { None },

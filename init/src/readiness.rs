@@ -23,6 +23,7 @@ fn is_ready(status: &Status, disks: &[DataDisk]) -> bool {
             .iter()
             .all(|disk| disk.optional || status.storage.awaited(std::slice::from_ref(disk)).is_none())
         && status.failures.is_empty()
+        && status.waits.is_empty()
         && !status.shutting_down
         && status.services.iter().all(|(name, service)| name == ROLE_MANAGER || service.state.is_healthy())
 }
@@ -42,7 +43,7 @@ fn awaited(status: &Status) -> Option<String> {
         Some(detail) => format!("service {name} is {} ({detail})", service.state),
         None => format!("service {name} is {}", service.state),
     });
-    late.reduce(|all, next| format!("{all}; {next}"))
+    status.waits.values().cloned().chain(late).reduce(|all, next| format!("{all}; {next}"))
 }
 
 pub async fn run(supervisor: Arc<Supervisor>) -> Result<()> {
@@ -104,6 +105,8 @@ mod tests {
         status.services.insert(ROLE_MANAGER.into(), ServiceStatus::default());
         assert!(is_ready(&status, &[]));
         assert_eq!(ready_line(&status), "ashlar: ready version=1.2 address=none roles=a,b");
+        let waiting = Status { waits: [("roles".into(), "c waits".into())].into(), ..status.clone() };
+        assert_eq!((is_ready(&waiting, &[]), awaited(&waiting)), (false, Some("c waits".into())));
         status.services.insert(
             "web".into(),
             ServiceStatus { state: ServiceState::Unhealthy, ..ServiceStatus::default() },

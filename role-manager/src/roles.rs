@@ -26,6 +26,8 @@ use crate::init::PROMPTLY;
 /// Declaring what is so already disturbs nothing, so it is simply repeated.
 const DRIFT_CHECK: Duration = Duration::from_secs(10);
 
+const AWAITED: &str = "Kubernetes's roles";
+
 pub async fn run(node: Arc<Node>) -> Result<()> {
     let agent =
         node.agent.subscribe().wait_for(|agent| agent.is_some() || !node.can_cluster()).await?.clone();
@@ -36,7 +38,7 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
     let mut checks = interval(DRIFT_CHECK);
     checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut planned: Option<(_, (Vec<String>, Services))> = None;
-    let mut kubernetes = Installed::default();
+    let (mut kubernetes, mut may_be_waiting) = (Installed::default(), node.has_layer(LAYER));
     loop {
         let saved = memberships.borrow_and_update().clone();
         let mut defined = node.image.roles.clone();
@@ -55,12 +57,19 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
             // A founder has its roles in a moment, and must not be called ready without them.
             _ => config.cluster.bootstrap.is_none().then(|| config.roles.clone()),
         };
+        let mut awaited = None;
         if let (Some(wanted), Some(agent), Some(saved), Some(key)) = (&mut wanted, &agent, &saved, &secret)
             && node.has_layer(LAYER)
         {
             let status = node.init.status().await?;
             let waiting = kubernetes.define((&node.host, &status), (agent, saved, key), &mut defined).await?;
-            wanted.retain(|role| !waiting.contains(&&**role));
+            awaited = wanted.extract_if(.., |role| waiting.contains(&&**role)).last();
+        }
+        // Said before the other roles are declared, and taken back after this one is.
+        if let Some(role) = &awaited {
+            let wait = format!("the role {role} waits for an address, or for what its cluster must give it");
+            node.init.report(AWAITED, Some(Problem::Wait(wait))).await?;
+            may_be_waiting = true;
         }
         if let Some(wanted) = wanted {
             // Planned only when something has changed, so that a role that is left out is said once.
@@ -82,6 +91,9 @@ pub async fn run(node: Arc<Node>) -> Result<()> {
                 .call::<()>(Request::Declare { roles, services }, PROMPTLY)
                 .await
                 .context("cannot declare the services")?;
+            if awaited.is_none() && std::mem::take(&mut may_be_waiting) {
+                node.init.report(AWAITED, None).await?;
+            }
             checks.reset();
         }
         tokio::select! {

@@ -86,6 +86,8 @@ pub enum Problem {
     Warning(String),
     /// It keeps the node from being ready.
     Failure(String),
+    /// So does this, but it is no fault, and should pass by itself.
+    Wait(String),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

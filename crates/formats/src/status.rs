@@ -29,6 +29,9 @@ pub struct Status {
     pub ready: bool,
     /// What keeps the node from being ready, by the part that found it.
     pub failures: BTreeMap<String, String>,
+    /// What it waits for before it can be ready, other than its storage and services. By part.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub waits: BTreeMap<String, String>,
     /// What is wrong but leaves it ready, by part. Storage, the network and the config have lists of their own.
     pub warnings: BTreeMap<String, String>,
     /// The node is stopping its services in order to power off or reboot.
@@ -54,7 +57,7 @@ impl Status {
     pub fn all_warnings(&self) -> impl Iterator<Item = &String> {
         let listed = self.storage.warnings.iter().chain(&self.network.problems).chain(&self.config.warnings);
         let of_tunnels = self.wireguard.values().flat_map(|tunnel| &tunnel.problems);
-        self.warnings.values().chain(listed).chain(of_tunnels)
+        self.waits.values().chain(self.warnings.values()).chain(listed).chain(of_tunnels)
     }
 }
 

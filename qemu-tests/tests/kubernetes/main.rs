@@ -6,6 +6,7 @@ mod download;
 mod records;
 mod shop;
 mod site;
+mod standalone;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

@@ -20,7 +20,6 @@ const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 200);
 const FRONT: &str = "test-2";
 const BACK: &str = "test-3";
 /// Three emulated nodes on two cores are too slow for leases, and a lone controller has no use for them.
-/// Three emulated nodes on two cores are too slow for leases, and a lone controller has no use for them.
 const SETTINGS: &str = "load_balancer_range = '10.0.2.200-10.0.2.209'
     api_address = '10.0.2.100'
     'flags.kube-controller-manager.leader-elect' = 'false'

@@ -97,7 +97,7 @@ fn a_local_volume_mounts_and_a_memory_limit_holds(site: &Site, near: &Pod) {
         "local": {"path": "/var/shop"},
         "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [node]}]}},
     });
-    let claim = json!({"accessModes": modes, "resources": {"requests": size}});
+    let claim = json!({"storageClassName": "", "accessModes": modes, "resources": {"requests": size}});
     let volumes = json!([{"name": "volume", "persistentVolumeClaim": {"claimName": "greedy"}}]);
     let pod = json!({"restartPolicy": "Never", "containers": [container], "volumes": volumes});
     for (kind, spec) in [("PersistentVolume", volume), ("PersistentVolumeClaim", claim), ("Pod", pod)] {
